@@ -1,0 +1,174 @@
+"""One past task as users give it, and all of them as the estimators read them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from botorch_empirical.errors import InputError
+
+CHUNK_ELEMENTS = 2**22  # the most entries that one batch of task matrices may hold
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class ExperimentDataset:
+    """The observations of one task.
+
+    Attributes:
+        X: `n x d` inputs.
+        Y: `n x m` outcomes. With several outputs, NaN marks a missing one.
+        Yvar: `n x m` known noise variances, if any.
+    """
+
+    X: Tensor
+    Y: Tensor
+    Yvar: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        given = {"X": self.X, "Y": self.Y}
+        if self.Yvar is not None:
+            given["Yvar"] = self.Yvar
+        for name, value in given.items():
+            if not isinstance(value, Tensor):
+                raise InputError(
+                    f"{name} must be a torch.Tensor, not {type(value).__name__}."
+                )
+            if value.ndim != 2 or value.shape[1] == 0:
+                raise InputError(
+                    f"{name} must have one row for each observation and at least one "
+                    f"column, but its shape is {tuple(value.shape)}."
+                )
+        if self.X.shape[0] != self.Y.shape[0]:
+            raise InputError(f"X has {len(self.X)} rows, but Y has {len(self.Y)}.")
+        if self.Yvar is not None and self.Yvar.shape != self.Y.shape:
+            raise InputError(
+                f"Yvar has shape {tuple(self.Yvar.shape)}, "
+                f"but Y has shape {tuple(self.Y.shape)}."
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Tasks:
+    """K checked tasks, laid end to end in float64 so that no step loops over them.
+
+    Attributes:
+        X: `N x d` inputs.
+        Y: `N x m` outcomes.
+        Yvar: `N x m` noise variances, NaN where unknown; None if all are unknown.
+        sizes: The `K` row counts, each positive.
+    """
+
+    X: Tensor
+    Y: Tensor
+    Yvar: Tensor | None
+    sizes: Tensor
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def y(self) -> Tensor:
+        """The `N` values of the only output."""
+        return self.Y[:, 0]
+
+    @cached_property
+    def starts(self) -> Tensor:
+        """Each task's first row."""
+        return self.sizes.cumsum(0) - self.sizes
+
+    @cached_property
+    def task(self) -> Tensor:
+        """Each row's task."""
+        return torch.repeat_interleave(self.sizes)
+
+    @cached_property
+    def position(self) -> Tensor:
+        """Each row's place within its task."""
+        return torch.arange(len(self.X), device=self.X.device) - self.starts[self.task]
+
+    def rows(self, keep: Tensor) -> Tasks:
+        """The rows under an `N` mask. Tasks left without a row are dropped."""
+        sizes = torch.bincount(self.task[keep])
+        Yvar = None if self.Yvar is None else self.Yvar[keep]
+        return Tasks(self.X[keep], self.Y[keep], Yvar, sizes[sizes > 0])
+
+    def select(self, keep: Tensor) -> Tasks:
+        """The tasks under a `K` mask."""
+        return self.rows(keep[self.task])
+
+    def batches(self, width: int = 0) -> Iterator[Tensor]:
+        """`b x n` row indices of tasks of equal size, every task once.
+
+        A batch is small enough to hold `b x n x max(n, width)` numbers.
+        """
+        for n in self.sizes.unique().tolist():
+            offsets = torch.arange(n, device=self.X.device)
+            per_batch = max(1, CHUNK_ELEMENTS // (n * max(n, width)))
+            for starts in self.starts[self.sizes == n].split(per_batch):
+                yield starts[:, None] + offsets
+
+
+def pack(
+    datasets: Iterable[ExperimentDataset] | ExperimentDataset | Tasks,
+    several_outputs: bool = False,
+) -> Tasks:
+    """Check the user's datasets and join them. `Tasks` pass through unchanged."""
+    if isinstance(datasets, Tasks):
+        return datasets
+    listed = [datasets] if isinstance(datasets, ExperimentDataset) else list(datasets)
+    sizes = _checked_sizes(listed)
+    X = torch.cat([data.X for data in listed]).detach().double()
+    Y = torch.cat([data.Y for data in listed]).detach().double()
+    if Y.shape[1] > 1 and not several_outputs:
+        raise InputError(f"Y must have one column here, but it has {Y.shape[1]}.")
+    tasks = Tasks(X, Y, None, torch.tensor(sizes, device=X.device))
+    _refuse(tasks, ~X.isfinite(), "X is NaN or infinite")
+    missing = Y.isnan()
+    unusable = Y.isinf() | missing.all(-1, keepdim=True)
+    _refuse(tasks, unusable, "Y is NaN or infinite")
+
+    known = [data.Yvar for data in listed if data.Yvar is not None]
+    if not known:
+        return tasks
+    given = tasks.sizes.new_tensor([data.Yvar is not None for data in listed]).bool()
+    given = given[tasks.task]
+    Yvar = torch.full_like(Y, torch.nan)
+    Yvar[given] = torch.cat(known).detach().double()
+    unusable = given[:, None] & ~missing & ~(Yvar.isfinite() & (Yvar >= 0))
+    _refuse(tasks, unusable, "Yvar is negative, NaN or infinite")
+    return Tasks(X, Y, Yvar, tasks.sizes)
+
+
+def _checked_sizes(datasets: list[ExperimentDataset]) -> list[int]:
+    if not datasets:
+        raise InputError("There are no datasets. Give at least one task.")
+    sizes, expected = [], None
+    for i, data in enumerate(datasets):
+        if not isinstance(data, ExperimentDataset):
+            raise InputError(
+                f"Task {i} must be an ExperimentDataset, not {type(data).__name__}."
+            )
+        n, d = data.X.shape
+        columns = d, data.Y.shape[1]
+        expected = expected or columns
+        if columns != expected:
+            raise InputError(
+                f"Task {i} has {d} input and {columns[1]} outcome columns, "
+                f"but task 0 has {expected[0]} and {expected[1]}."
+            )
+        if n == 0:
+            raise InputError(f"Task {i} has no rows. Leave it out.")
+        sizes.append(n)
+    return sizes
+
+
+def _refuse(tasks: Tasks, bad: Tensor, problem: str) -> None:
+    if bad.any():
+        row = bad.any(-1).nonzero()[0, 0]
+        raise InputError(
+            f"{problem} in task {int(tasks.task[row])}, row {int(tasks.position[row])}."
+        )

@@ -1,0 +1,1 @@
+"""Expectation-maximisation of a prior over tasks."""

@@ -1,0 +1,1 @@
+"""Optuna and Ax. Each module needs the extra of its name."""

@@ -1,0 +1,1 @@
+"""The prior as a GPyTorch mean and kernel, and the BoTorch models on it."""

@@ -1,0 +1,1 @@
+"""Telling which prior suits which data."""

@@ -1,0 +1,1 @@
+"""From a raw history to the next experiment."""
