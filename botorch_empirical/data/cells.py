@@ -1,0 +1,92 @@
+"""What a table's headers and cells mean, however they are spelled."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from botorch_empirical.errors import InputError
+
+NUMBER = r"(?i)[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity)"
+# How Optuna, scikit-learn, MLflow, Ray Tune and SageMaker mark their parameters.
+PARAMETER_PREFIX = re.compile(r"(?i)^(?:params?|hp|hparams|config)[_./:]")
+_OUTCOME_PREFIX = re.compile(r"(?i)^(?:values?|metrics?|user_attrs)[_./:]")
+
+
+def key(name: object) -> str:
+    """A header without its letter case, spacing or punctuation between words."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+
+
+def find_column(columns: Iterable[Any], name: str) -> Any:
+    """The column that `name` refers to, or None. The closest spelling wins."""
+    columns = list(columns)
+    if name in columns:
+        return name
+    spellings = (
+        key,
+        lambda column: PARAMETER_PREFIX.sub("", key(column)),
+        lambda column: _OUTCOME_PREFIX.sub("", key(column)),
+    )
+    for spell in spellings:
+        found = [column for column in columns if spell(column) == key(name)]
+        if len(found) > 1:
+            raise InputError(f"{name!r} could be any of the columns {listing(found)}.")
+        if found:
+            return found[0]
+    return None
+
+
+def require_column(table: pd.DataFrame, name: str, source: str = "The table") -> Any:
+    """As `find_column`, but a missing column is an error."""
+    found = find_column(table.columns, name)
+    if found is None:
+        raise InputError(
+            f"{source} has no column {name!r}. It has {listing(table.columns, 30)}."
+        )
+    return found
+
+
+def numbers(cells: pd.Series) -> pd.Series:
+    """The cells as floats: NaN for whatever is not a number."""
+    if pd.api.types.is_numeric_dtype(cells):
+        return cells.astype(float)
+    text = cells.astype("string").str.strip()
+    return text.where(text.str.fullmatch(NUMBER, na=False), "nan").astype(float)
+
+
+def category(cell: Any) -> Any:
+    """A cell as a plain value, so that `"1"`, `1` and `1.0` are one category."""
+    if isinstance(cell, np.generic):
+        cell = cell.item()
+    if pd.api.types.is_scalar(cell) and pd.isna(cell):
+        return None
+    if isinstance(cell, int):
+        return cell
+    text = str(cell).strip()
+    if re.fullmatch(NUMBER, text) and not re.match("0[0-9]", text):
+        return int(float(text)) if float(text).is_integer() else float(text)
+    return {"true": True, "false": False, "none": None}.get(text.casefold(), text)
+
+
+def refuse_cells(cells: pd.Series, bad: Any, problem: str) -> None:
+    """Raise an error that names the first bad cell, if there is one."""
+    if np.any(bad):
+        first = int(np.argmax(bad))
+        place, cell = cells.index[first], cells.iloc[first]
+        where = ", ".join(place) if cells.index.names == ["source", "row"] else None
+        shown = "an empty cell" if pd.isna(cell) else repr(str(cell))
+        raise InputError(
+            f"Column {cells.name!r} has {shown} ({where or f'row {place}'}), {problem}."
+        )
+
+
+def listing(items: Iterable[Any], most: int = 6) -> str:
+    """The first few items, quoted, for a message."""
+    shown = [repr(item) for item in items]
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest

@@ -1,0 +1,222 @@
+"""Which columns of a history are parameters, and of what kind.
+
+A column is left out where its name or its values show that it is not a setting.
+Where they leave real doubt, the user is asked.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from botorch_empirical.data.cells import (
+    PARAMETER_PREFIX,
+    category,
+    listing,
+    numbers,
+    refuse_cells,
+)
+from botorch_empirical.data.parameters import Categorical, Float, Integer, Parameter
+from botorch_empirical.errors import InputError
+
+FEW_LEVELS = 12  # a column with no more distinct values than this may be a design
+_RECORD = re.compile(
+    r"(.* )?(id|idx|uuid|index|seed|rank|date|datetime|timestamp|notes?|comments?|url"
+    r"|path|host|hostname|user|operator|author|commit|tags?|created|updated|started)"
+    r"( at| on| by)?|(date|datetime|timestamp|unnamed|rank|user attrs|system attrs) .*"
+    r"|((trial|run|row|exp|experiment|sample|entry|job|arm) ?)?(number|no|nr|num|name)?"
+    r"|iter|iteration|rep|replicate|fold|plate|well|col|column|description|version"
+    r"|generation (node|method)|status reason|fail reason"
+)
+_RESULT = re.compile(
+    r"\b(metrics?|loss|acc|accuracy|error|err|score|auc|auroc|f1|r2|rmse|mse|mae|mape"
+    r"|crps|nll|logloss|entropy|perplexity|ppl|bleu|precision|recall|reward|regret"
+    r"|objective|result|yield|purity|conversion|selectivity|cost|latency|throughput"
+    r"|memory|flops|std|sem|stderr|val|valid|validation|test|values?)\b"
+)
+_DURATION = re.compile(
+    r"\b(time|runtime|walltime|duration|elapsed|seconds|secs?|minutes|hours|ms)\b"
+)
+_SETTING = re.compile(
+    r"^(max|min|n|num) |\b(weight|coef|decay|scale|size|fraction|threshold|limit"
+    r"|penalty|steps|residence|reaction|fn|function)\b"
+)
+_DATE_OR_TIME = r".*\d:\d\d.*|\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ]\w+[-/. ]\d{2,4}"
+_ASK = "Name the parameters (--param), or the columns to ignore (--ignore)."
+
+
+def choose_columns(
+    table: pd.DataFrame, task: np.ndarray, y: np.ndarray
+) -> dict[str, str | None]:
+    """For each column, why it is not a parameter; None if it is one.
+
+    Args:
+        table: The finished runs, without the task, outcome and status columns.
+        task: Each row's task, as an integer.
+        y: Each row's outcome.
+    """
+    marked = [name for name in table if PARAMETER_PREFIX.match(name)]
+    marked = [name for name in marked if not _RECORD.fullmatch(_words(name))]
+    if marked:
+        return {
+            name: _constant(table[name])
+            if name in marked
+            else "not marked as parameters"
+            for name in table
+        }
+    reasons = {name: _reason(table[name], task) for name in table}
+    kept = [name for name in table if reasons[name] is None]
+    for name in sorted(kept, key=len, reverse=True):
+        others = table[[other for other in kept if other != name]]
+        if others.shape[1] and (reason := _redundant(table[name], others, task)):
+            reasons[name] = reason
+            kept.remove(name)
+    for name in kept if len(kept) > 1 else []:
+        if sign := _sign_of_a_result(table[name], table[kept], task, y):
+            raise InputError(f"Column {name!r} may be a result: {sign}. {_ASK}")
+    return reasons
+
+
+def infer_parameter(name: str, cells: pd.Series) -> Parameter:
+    """The narrowest parameter that holds a column's values."""
+    cells = cells.dropna()
+    if cells.empty:
+        raise InputError(f"Column {name!r} is empty in every finished run.")
+    values = numbers(cells)
+    if values.notna().all() and not pd.api.types.is_bool_dtype(cells):
+        refuse_cells(cells, np.isinf(values), "but needs a finite number")
+        whole = (values % 1 == 0).all() and values.abs().max() < 1e12
+        kind = Integer if whole else Float
+        return kind(name, values.min(), values.max(), _looks_log(values.to_numpy()))
+    words = cells[values.isna()].astype(str)
+    if values.nunique() > FEW_LEVELS or words.str.fullmatch(r"[\d.,]+").any():
+        refuse_cells(
+            cells,
+            values.isna(),
+            "among numbers; correct it, or declare the parameter's choices",
+        )
+    choices = sorted({category(cell) for cell in cells.astype(str).unique()}, key=str)
+    folded = pd.Index([str(choice).casefold() for choice in choices])
+    if folded.has_duplicates:
+        alike = np.array(choices, dtype=object)[folded.duplicated(keep=False)]
+        raise InputError(
+            f"Column {name!r} has {listing(alike)}, which differ only in letter case. "
+            "Spell them alike, or declare the parameter's choices."
+        )
+    return Categorical(name, tuple(choices))
+
+
+def with_condition(
+    parameter: Parameter, others: list[Parameter], table: pd.DataFrame
+) -> Parameter:
+    """Note the choices of another parameter that explain this one's empty cells."""
+    given = table[parameter.name].notna().to_numpy()
+    if parameter.when or given.all() or not given.any():
+        return parameter
+    for parent in others:
+        if isinstance(parent, Categorical) and parent.name != parameter.name:
+            codes = parent.codes(table[parent.name])
+            under = np.unique(codes[given])
+            if under[0] >= 0 and (np.isin(codes, under) == given).all():
+                choices = [parent.choices[code] for code in under]
+                return replace(parameter, when=(parent.name, *choices))
+    return parameter
+
+
+def _looks_log(values: np.ndarray) -> bool:
+    """Whether log-uniform sampling explains the values better than uniform does."""
+    low, high = values.min(), values.max()
+    if low <= 0 or high < 8 * low:
+        return False
+    likelier = np.log(values).mean() + np.log(np.log(high / low)) < np.log(high - low)
+    # An optimiser may crowd the top of a log range, but it leaves a long tail below.
+    long_tail = (values < high / 200).sum() > 2 + 0.04 * len(values)
+    return bool(likelier or long_tail)
+
+
+def _words(name: str) -> str:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
+
+
+def _levels(cells: pd.Series) -> np.ndarray:
+    """An integer for each distinct value, and -1 for an empty cell."""
+    return pd.factorize(cells.astype("string") if cells.dtype == object else cells)[0]
+
+
+def _constant(cells: pd.Series) -> str | None:
+    return "constant" if np.ptp(_levels(cells)) == 0 else None
+
+
+def _reason(cells: pd.Series, task: np.ndarray) -> str | None:
+    """Why a column is no parameter, judged alone."""
+    words, levels, filled = _words(str(cells.name)), _levels(cells), cells.dropna()
+    if filled.empty or _constant(cells):
+        return "constant"
+    if _RECORD.fullmatch(words):
+        return "bookkeeping"
+    numeric = numbers(filled).notna().mean() > 0.5
+    text = filled.head(100).astype(str)
+    if cells.dtype.kind in "mM" or (
+        not numeric and text.str.fullmatch(_DATE_OR_TIME).mean() > 0.5
+    ):
+        return "dates or durations"
+    per_task = pd.Series(levels).groupby(task)
+    if per_task.size().max() > 1 and per_task.nunique().max() == 1:
+        return "constant within each task"
+    distinct = levels.max() + 1
+    timed, measured = _DURATION.search(words), numeric and _RESULT.search(words)
+    if (timed or measured) and not _SETTING.search(words):
+        if distinct <= min(FEW_LEVELS, len(filled) / 3):
+            raise InputError(
+                f"Column {cells.name!r} is named like a result, but has only "
+                f"{distinct} values, like a parameter. {_ASK}"
+            )
+        return "dates or durations" if timed else "other metrics"
+    if not numeric and distinct > max(FEW_LEVELS, 0.9 * len(filled)):
+        return "free text"
+    return None
+
+
+def _redundant(cells: pd.Series, others: pd.DataFrame, task: np.ndarray) -> str | None:
+    """Why a column adds nothing to the others."""
+    values, levels = numbers(cells), _levels(cells)
+    if values.notna().all():
+        steps = values.groupby(task).diff().dropna()
+        counts = (values % 1 == 0).all() and len(steps) > 4
+        if counts and (steps > 0).all() and steps.median() == 1:
+            return "row numbers"
+        if counts and values.is_unique and np.ptp(values) < 1.25 * len(values):
+            return "row numbers"
+        if values.between(1e9, 4e9).all() or values.between(1e12, 4e12).all():
+            return "dates or durations" if values.nunique() > FEW_LEVELS else None
+    if len(levels) >= 4 * (levels.max() + 1):
+        for name, other in others.items():
+            named = numbers(other).isna().all()
+            if named and np.array_equal(levels, _levels(other)):
+                return f"another name for {name}"
+    return None
+
+
+def _sign_of_a_result(
+    cells: pd.Series, table: pd.DataFrame, task: np.ndarray, y: np.ndarray
+) -> str | None:
+    """What suggests that a column with a harmless name was measured, not chosen."""
+    values = numbers(cells).reset_index(drop=True)
+    if values.nunique() <= max(FEW_LEVELS, len(values) / 2):
+        return None
+    ranks = pd.DataFrame({"x": values, "y": y}).groupby(task).rank(pct=True)
+    if abs(ranks.corr().iloc[0, 1]) > 0.97:
+        return "it rises and falls with the outcome"
+    others = [_levels(table[name]) for name in table if name != cells.name]
+    designs = len(np.unique(np.stack(others, axis=-1), axis=0))
+    if designs > 2 * FEW_LEVELS and values.nunique() > 1.9 * designs:
+        if max(levels.max() for levels in others) + 1 > designs / 2:
+            return "it varies between runs that agree in every other parameter"
+    spans = values.groupby(task).agg(["min", "max", "count"]).query("count >= 8")
+    if len(spans) > 2 and (spans["max"] < spans["min"].max()).mean() >= 0.5:
+        return "its range differs from task to task"
+    return None

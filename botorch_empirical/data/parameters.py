@@ -1,0 +1,196 @@
+"""Float, integer and categorical parameters, and their columns in a model's input."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from botorch_empirical.data.cells import category, listing, numbers, refuse_cells
+from botorch_empirical.errors import InputError
+
+MAX_CHOICES = 1000
+
+
+@dataclass(frozen=True)
+class _Named:
+    name: str
+    when: tuple[Any, ...] = field(default=(), kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise InputError(f"A parameter's name must be text, not {self.name!r}.")
+        self._set(when=tuple(self.when))
+
+    def _set(self, **fields: Any) -> None:
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def _require(self, holds: bool, what: str) -> None:
+        if not holds:
+            raise InputError(f"Parameter {self.name!r} needs {what}.")
+
+
+@dataclass(frozen=True)
+class Float(_Named):
+    """A real number from `low` to `high`.
+
+    Attributes:
+        log: Whether the model sees its logarithm.
+        step: If given, only `low + k * step` is valid.
+        when: `(parent, *choices)` if it applies only under those choices of a
+            categorical parameter.
+    """
+
+    low: float
+    high: float
+    log: bool = False
+    step: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(low=float(self.low), high=float(self.high), log=bool(self.log))
+        self._require(math.isfinite(self.high - self.low), "finite bounds")
+        self._require(self.low <= self.high, "its low bound below its high bound")
+        self._require(self.low > 0 or not self.log, "positive bounds on a log scale")
+        self._require(self.step is None or self.step > 0, "a positive step")
+
+    def __str__(self) -> str:
+        words = [type(self).__name__.lower(), f"{self.low:.6g} to {self.high:.6g}"]
+        if self.log:
+            words.append("log scale")
+        if self.step not in (None, type(self).step):
+            words.append(f"step {self.step:g}")
+        return ", ".join(words)
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """The `2 x 1` encoded bounds."""
+        return self._scaled(np.array([[self.low], [self.high]], dtype=float))
+
+    def encode(self, cells: pd.Series) -> np.ndarray:
+        """`n x 1`: the values or their logarithms, whatever the bounds."""
+        values = numbers(cells).to_numpy()
+        refuse_cells(cells, ~np.isfinite(values), "but needs a finite number")
+        if self.log:
+            refuse_cells(
+                cells,
+                values <= 0,
+                "but is on a log scale; declare it as linear when reading the history",
+            )
+        return self._scaled(values)[:, None]
+
+    def decode(self, X: np.ndarray) -> np.ndarray:
+        """The valid values nearest to `n x 1` encoded ones."""
+        return self._nearest(np.exp(X[:, 0]) if self.log else X[:, 0])
+
+    def quantile(self, u: np.ndarray) -> np.ndarray:
+        """Valid values, spread evenly on the parameter's scale for `u` in [0, 1]."""
+        margin = min((self.step or 0) / 2, self.low / 2 if self.log else math.inf)
+        low, high = self._scaled(np.array([self.low - margin, self.high + margin]))
+        values = self.decode((low + u * (high - low))[:, None])
+        return np.where(u <= 0, self.low, values)
+
+    def _scaled(self, values: np.ndarray) -> np.ndarray:
+        return np.log(values) if self.log else values
+
+    def _nearest(self, values: np.ndarray) -> np.ndarray:
+        if self.step is not None:
+            last = math.floor((self.high - self.low) / self.step + 1e-9)
+            steps = np.rint((values - self.low) / self.step).clip(0, last)
+            values = self.low + steps * self.step
+        # Rounding turns 0.30000000000000004 back into 0.3.
+        size = 10.0 ** (13 - np.floor(np.log10(np.abs(values).clip(1e-200))))
+        return (np.rint(values * size) / size).clip(self.low, self.high)
+
+
+@dataclass(frozen=True)
+class Integer(Float):
+    """A whole number from `low` to `high`. The attributes are those of `Float`."""
+
+    step: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole = all(float(v).is_integer() for v in (self.low, self.high, self.step))
+        self._require(whole, "whole numbers for its bounds and step")
+        self._set(low=int(self.low), high=int(self.high), step=int(self.step))
+
+    def _nearest(self, values: np.ndarray) -> np.ndarray:
+        return np.rint(super()._nearest(values)).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Categorical(_Named):
+    """One of several unordered choices, each with a one-hot column.
+
+    Attributes:
+        choices: Text, numbers, booleans or None.
+        unseen: Further categories, which have no column of their own.
+        when: As for `Float`.
+    """
+
+    choices: tuple[Any, ...]
+    unseen: tuple[Any, ...] = field(default=(), kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(not isinstance(self.choices, str), "a list of choices")
+        choices = [c.item() if isinstance(c, np.generic) else c for c in self.choices]
+        self._set(choices=tuple(choices), unseen=tuple(self.unseen))
+        self._require(0 < len(choices) <= MAX_CHOICES, f"1 to {MAX_CHOICES} choices")
+        plain = all(c is None or isinstance(c, str | int | float) for c in choices)
+        self._require(plain, "choices that are text, numbers, booleans or None")
+        distinct = {str(category(choice)) for choice in choices}
+        self._require(len(distinct) == len(choices), "distinct choices")
+
+    def __str__(self) -> str:
+        return f"one of {listing(self.choices)}"
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """The `2 x k` encoded bounds."""
+        return np.outer([0.0, 1.0], np.ones(len(self.choices)))
+
+    def including(self, cells: pd.Series) -> Categorical:
+        """A copy that tells apart the unseen categories among `cells`."""
+        new = {category(cell) for cell in cells[self.codes(cells) < 0].unique()}
+        unseen = (*self.unseen, *sorted(new, key=str))
+        return Categorical(self.name, self.choices, unseen=unseen, when=self.when)
+
+    def codes(self, cells: pd.Series) -> np.ndarray:
+        """Each cell's place among the choices and unseen categories, or -1."""
+        known = [str(category(value)) for value in (*self.choices, *self.unseen)]
+        places = {label.casefold(): i for i, label in enumerate(known)}
+        places |= {label: i for i, label in enumerate(known)}
+        which, values = pd.factorize(cells, use_na_sentinel=False)
+        labels = [str(category(value)) for value in values]
+        found = [places.get(text, places.get(text.casefold(), -1)) for text in labels]
+        return np.array(found, dtype=int)[which]
+
+    def encode(self, cells: pd.Series) -> np.ndarray:
+        """`n x k` one-hot rows. An unseen category is equally far from every choice."""
+        k, codes = len(self.choices), self.codes(cells)
+        if (codes < 0).any():
+            refuse_cells(cells, (codes < 0) & cells.isna(), "but needs a category")
+            codes = self.including(cells).codes(cells)
+        # Off the centre of the choices' simplex, alternating sides. The first two
+        # are as far from each choice as the choices are from one another.
+        j = codes[:, None] - k
+        unseen = (1 - (-1.0) ** j * (1 + j // 2) * math.sqrt(k + 1)) / k
+        return np.where(j < 0, codes[:, None] == np.arange(k), unseen)
+
+    def decode(self, X: np.ndarray) -> np.ndarray:
+        """The choice with the largest of the `n x k` columns."""
+        return np.array(self.choices, dtype=object)[X.argmax(-1)]
+
+    def quantile(self, u: np.ndarray) -> np.ndarray:
+        """Choices, each taking an equal share of `u` in [0, 1]."""
+        k = len(self.choices)
+        return np.array(self.choices, dtype=object)[(u * k).astype(int).clip(0, k - 1)]
+
+
+Parameter = Float | Integer | Categorical

@@ -1,0 +1,185 @@
+"""CSV, TSV and Parquet files as people save them, read into DataFrames."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from statistics import multimode
+from typing import Any
+from zipfile import BadZipFile
+
+import pandas as pd
+from pandas.io.common import get_handle
+
+from botorch_empirical.data.cells import NUMBER, listing, refuse_cells
+from botorch_empirical.errors import InputError
+
+Table = pd.DataFrame | str | PathLike[str] | Sequence[Mapping[str, Any]]
+
+SUFFIXES = {".csv", ".tsv", ".tab", ".parquet", ".pq"}
+_EMPTY = ["", "-", "–", "—", "?", "nan", "na", "n/a", "#n/a", "<na>", "null", "nat"]
+_SPACE = "[ '’\u00a0\u202f]"
+
+
+def read_table(table: Table) -> pd.DataFrame:
+    """A DataFrame, a file or a list of dicts as a DataFrame with named columns.
+
+    The cells of a text file stay text, with numbers in Python's spelling. A file's
+    rows are labelled with their place in it, for messages.
+    """
+    if isinstance(table, str | PathLike):
+        table = _read_file(Path(table))
+    elif isinstance(table, Sequence) and all(isinstance(r, Mapping) for r in table):
+        table = pd.DataFrame(list(table))
+    if not isinstance(table, pd.DataFrame):
+        raise InputError(
+            "A table must be a DataFrame, a file's path or a list of dicts, "
+            f"not {type(table).__name__}."
+        )
+    if not all(isinstance(name, str) for name in table.columns):
+        table = table.set_axis(list(map(_flat_name, table.columns)), axis=1)
+    if table.columns.has_duplicates:
+        repeated = table.columns[table.columns.duplicated()].unique()
+        raise InputError(f"Several columns are named {listing(repeated)}. Rename them.")
+    return table
+
+
+def located(table: pd.DataFrame, source: str, word: str = "row") -> pd.DataFrame:
+    """The table, with each row labelled by its source and its place there."""
+    if table.index.names == ["source", "row"]:
+        return table
+    labels = [[source] * len(table), [f"{word} {i}" for i in table.index]]
+    return table.set_axis(pd.MultiIndex.from_arrays(labels, names=["source", "row"]))
+
+
+def _flat_name(name: object) -> str:
+    return "_".join(map(str, name)).strip("_") if isinstance(name, tuple) else str(name)
+
+
+def _read_file(path: Path) -> pd.DataFrame:
+    if not path.exists() or path.is_dir():
+        raise InputError(f"There is no file {path}.")
+    suffixes = {suffix.lower() for suffix in path.suffixes}
+    if suffixes & {".xlsx", ".xls", ".ods", ".json", ".jsonl", ".db", ".sqlite3"}:
+        raise InputError(f"{path} is not a CSV, TSV or Parquet file. Export it as one.")
+    try:
+        if suffixes & {".parquet", ".pq"}:
+            table = pd.read_parquet(path)
+            return located(
+                table.reset_index(drop=not any(table.index.names)), str(path)
+            )
+        with get_handle(path, "r", encoding="utf-8-sig", compression="infer") as file:
+            return _parse(file.handle.read(), str(path))
+    except InputError:
+        raise
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+    except (OSError, ValueError, EOFError, BadZipFile, csv.Error) as error:
+        raise InputError(f"{path} cannot be read: {error}") from error
+
+
+def _parse(text: str, source: str) -> pd.DataFrame:
+    if "\0" in text:
+        raise InputError(f"{source} is not UTF-8 text. Save it as CSV UTF-8.")
+    separator = max(",\t;|", key=lambda s: _plausibility(_rows(text, s, 50)))
+    rows = _rows(text, separator)
+    if not rows:
+        return pd.DataFrame()
+    start = _header_line(dict(islice(rows.items(), 50)))
+    header = rows[start]
+    if all(re.fullmatch(NUMBER, name) for name in header):
+        raise InputError(f"{source} needs a header row that names its columns.")
+    body = {i: row for i, row in rows.items() if i > start and row != header}
+    for line, row in body.items():
+        if len(row) > len(header):
+            raise InputError(
+                f"{source}, line {line} has {len(row)} cells, but the header (line "
+                f"{start}) has {len(header)}. Quote any cell that holds {separator!r}."
+            )
+    names = [name or f"Unnamed: {i}" for i, name in enumerate(header)]
+    table = pd.DataFrame(list(body.values()), index=list(body), dtype="string")
+    table = table.reindex(columns=range(len(names))).astype("string")
+    table = _plain_numbers(located(table, source, "line"), names)
+    return table.set_axis(names, axis=1).dropna(how="all")
+
+
+def _rows(text: str, separator: str, most: int | None = None) -> dict[int, list[str]]:
+    """The rows that hold something, by line, without their trailing empty cells."""
+    lines = io.StringIO(text, newline=None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows: dict[int, list[str]] = {}
+    for row in reader:
+        cells = [cell.strip() for cell in row]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells and not cells[0].startswith(("# ", "sep=")):
+            rows[reader.line_num] = cells
+        if len(rows) == most:
+            break
+    return rows
+
+
+def _header_line(rows: dict[int, list[str]]) -> int:
+    """The first row that spans the table. A title or a note above it is narrower."""
+    width = max(multimode(map(len, list(rows.values())[len(rows) // 2 :])))
+    spanning = (
+        line
+        for line, row in rows.items()
+        if len(row) >= width and 2 * sum(map(bool, row)) >= len(row)
+    )
+    return next(spanning, min(rows))
+
+
+def _plausibility(rows: dict[int, list[str]]) -> tuple[bool, int]:
+    """The right separator gives a wide header, and no numbers in it."""
+    header = rows[_header_line(rows)] if rows else []
+    named = not any(re.fullmatch(NUMBER, name) for name in header)
+    return named and len(header) > 1, len(header)
+
+
+def _plain_numbers(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """Blank the marks for "no value", and respell local and formatted numbers."""
+    columns = [
+        cells.mask(cells.str.lower().isin(_EMPTY) & (cells != "Na"))
+        .str.replace("^−", "-", regex=True)
+        .rename(name)
+        for name, (_, cells) in zip(names, table.items(), strict=True)
+    ]
+    cells = pd.concat(columns, ignore_index=True).dropna().drop_duplicates()
+    comma, point = (
+        cells.str.fullmatch(_number(mark, other))
+        for mark, other in ((",", "."), (".", ","))
+    )
+    decimal_comma = (comma & ~point).any() and not (point & ~comma).any()
+    undecided = not (comma ^ point).any()
+    for i, column in enumerate(columns):
+        if undecided:
+            refuse_cells(
+                column,
+                column.str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", na=False),
+                "where the comma may mark decimals or thousands; save it without one",
+            )
+        table[i] = _respelled(column, *((",", ".") if decimal_comma else (".", ",")))
+    return table
+
+
+def _number(mark: str, group: str) -> str:
+    """A pattern for numbers with this decimal mark and this thousands separator."""
+    grouped = rf"[1-9]\d{{0,2}}(?:(?:[{group}]|{_SPACE})\d{{3}})+"
+    return rf"[-+]?(?:{grouped}|\d*)(?:[{mark}]\d+)?(?:[eE][-+]?\d+)?(?:{_SPACE}?%)?"
+
+
+def _respelled(cells: pd.Series, mark: str, group: str) -> pd.Series:
+    numeric = cells.str.fullmatch(_number(mark, group), na=False)
+    plain = cells.str.replace(f"[{group}]|{_SPACE}", "", regex=True)
+    plain = plain.str.replace(mark, ".", regex=False)
+    percent = cells.str.endswith("%", na=False) & numeric
+    if percent.any():
+        refuse_cells(cells, numeric & ~percent, "but other cells are percentages")
+        plain = plain.str.replace("%", "e-2", regex=False)
+    return cells.mask(numeric, plain)
