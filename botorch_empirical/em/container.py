@@ -1,0 +1,72 @@
+"""The result of EM: a Gaussian at the reference points, and how it was reached."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
+from torch import Tensor
+
+from botorch_empirical.data.datasets import Tasks
+
+
+@dataclass(frozen=True)
+class Convergence:
+    """The record of one EM run.
+
+    Attributes:
+        converged: Whether the last step moved the estimates by less than the
+            tolerance.
+        objective: The log-likelihood per observation at the start of each step.
+        stopped_early: Whether held-out tasks showed that more steps would do harm.
+        left_out: The tasks that were ignored as diverged.
+    """
+
+    converged: bool = False
+    objective: tuple[float, ...] = ()
+    stopped_early: bool = False
+    left_out: tuple[int, ...] = ()
+
+    @property
+    def iterations(self) -> int:
+        return len(self.objective)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EMPriorContainer:
+    """A prior learned by EM. Its tensors and modules are float64, and its own.
+
+    Attributes:
+        X_inducing: `M x d` reference points Z.
+        mu_inducing: The `M` means at Z.
+        Sigma_inducing: The `M x M` covariance at Z.
+        likelihood_noise: The noise variance, a scalar.
+        mean_module: The base mean, which carries the prior beyond Z.
+        covar_module: The base kernel, which does the same for the covariance.
+        enable_interpolation: Whether points outside Z may be queried.
+        covariance_shrinkage: The shrinkage that was given or chosen.
+        convergence: The record of the run.
+        datasets: The history, for the marginal likelihood. It is never saved.
+    """
+
+    X_inducing: Tensor
+    mu_inducing: Tensor
+    Sigma_inducing: Tensor
+    likelihood_noise: Tensor
+    mean_module: Mean
+    covar_module: Kernel
+    enable_interpolation: bool = True
+    covariance_shrinkage: float = 0.0
+    convergence: Convergence = field(default_factory=Convergence)
+    datasets: Tasks | None = None
+
+    def __repr__(self) -> str:
+        M, d = self.X_inducing.shape
+        return (
+            f"EMPriorContainer(points={M}, dimensions={d}, "
+            f"noise={float(self.likelihood_noise):.3g}, "
+            f"shrinkage={self.covariance_shrinkage:.3g}, "
+            f"iterations={self.convergence.iterations}, "
+            f"converged={self.convergence.converged})"
+        )

@@ -1,0 +1,203 @@
+"""Tasks at scattered inputs, seen through inducing points.
+
+With `k(Z, Z) = L L^T` and `v = L^-1 (u - m(Z))`, a task is a linear regression on v
+with features `k(X, Z) L^-T`. Its noise R is what the inducing points leave of the
+kernel, plus the observation noise. Each task is whitened by R once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
+from torch import Tensor
+
+from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.em.base import Moments, gram
+from botorch_empirical.em.ragged import row_noise
+from botorch_empirical.em.statistics import (
+    Distances,
+    Statistics,
+    Weights,
+    in_task_order,
+    posterior_sums,
+)
+from botorch_empirical.gaussian import (
+    cholesky,
+    diagonal,
+    interpolation_root,
+    log_det,
+    whiten,
+)
+
+MAX_EXACT_ROWS = 2048  # the R of a longer task is taken to be block-diagonal
+BLOCK_ROWS = 256
+BATCH_ELEMENTS = 2**19
+KEPT_ELEMENTS = 2**27  # reductions beyond 1 GB are made anew at each step
+
+
+class Short(NamedTuple):
+    """b tasks of n <= M rows: `r = A v` plus white noise."""
+
+    task: Tensor
+    A: Tensor  # b x n x M
+    r: Tensor  # b x n x 1
+    log_det: Tensor  # of R
+
+    def solve(self, v: Moments) -> tuple[Tensor, Tensor, Distances]:
+        """The factor of S, the whitened residual, and the distances."""
+        S = self.A @ v.Sigma @ self.A.mT
+        diagonal(S).add_(1)
+        L = cholesky(S)
+        white = whiten(L, self.r - self.A @ v.mu[:, None])
+        return (
+            L,
+            white,
+            Distances(white.square().sum((1, 2)), log_det(L) + self.log_det),
+        )
+
+
+class Long(NamedTuple):
+    """b tasks of more than M rows, reduced to `A^T A`, `A^T r` and `r^T r`."""
+
+    task: Tensor
+    AA: Tensor  # b x M x M
+    Ar: Tensor  # b x M
+    rr: Tensor  # b
+    log_det: Tensor  # of R
+
+    def solve(
+        self, mu: Tensor, precision: Tensor, prior_log_det: Tensor
+    ) -> tuple[Tensor, Tensor, Distances]:
+        """The factor of the posterior precision, the whitened pull, the distances."""
+        L = cholesky(self.AA + precision)
+        pull = self.Ar - self.AA @ mu
+        white = whiten(L, pull[..., None])
+        squares = self.rr - (self.Ar + pull) @ mu - white.square().sum((1, 2))
+        return L, white, Distances(squares, log_det(L) + prior_log_det + self.log_det)
+
+
+@dataclass(frozen=True, eq=False)
+class InducingLayout:
+    tasks: Tasks
+    mean: Mean
+    kernel: Kernel
+    Z: Tensor
+    noise: Tensor | float
+
+    @property
+    def sizes(self) -> Tensor:
+        return self.tasks.sizes
+
+    @cached_property
+    def root(self) -> Tensor:
+        return interpolation_root(gram(self.kernel, self.Z))
+
+    @cached_property
+    def base(self) -> Moments:
+        return Moments(self.mean(self.Z), self.root @ self.root.T)
+
+    def with_noise(self, noise: Tensor | float) -> InducingLayout:
+        return replace(self, noise=noise)
+
+    def distances(self, moments: Moments) -> Distances:
+        solved = self._solved(self.whitened(moments))
+        tasks, parts = zip(*((batch.task, d) for batch, _, _, d in solved), strict=True)
+        return in_task_order(list(tasks), list(parts))
+
+    def expect(self, moments: Moments, weights: Weights) -> Statistics:
+        v = self.whitened(moments)
+        a, shift = torch.zeros_like(v.mu), torch.zeros_like(v.mu)
+        P, scatter = torch.zeros_like(v.Sigma), torch.zeros_like(v.Sigma)
+        tasks, parts = [], []
+        for batch, L, white, distances in self._solved(v):
+            count, pull = weights.count[batch.task], weights.pull[batch.task]
+            if isinstance(batch, Short):
+                B = whiten(L, batch.A)
+                alpha = (white.mT @ B)[:, 0]
+                counted = (B * count[:, None, None]).flatten(0, 1)
+                a = a + pull @ alpha
+                P = P + (alpha.T * pull) @ alpha - counted.T @ B.flatten(0, 1)
+            else:
+                d = torch.linalg.solve_triangular(L.mT, white, upper=True)[..., 0]
+                C = torch.tensordot(count, torch.cholesky_inverse(L).mT, 1)
+                shift, scatter = shift + pull @ d, scatter + C + (d.T * pull) @ d
+            tasks.append(batch.task)
+            parts.append(distances)
+        short = weights.count[self.sizes <= len(self.Z)]
+        if len(short):
+            sums = posterior_sums(v.Sigma, a, P, short.sum())
+            shift, scatter = shift + sums[0], scatter + sums[1]
+        scatter = self.root @ scatter @ self.root.T
+        return Statistics(self.root @ shift, scatter, in_task_order(tasks, parts))
+
+    def whitened(self, moments: Moments) -> Moments:
+        """The moments of v."""
+        mu = whiten(self.root, (moments.mu - self.base.mu)[:, None])[:, 0]
+        return Moments(mu, whiten(self.root, whiten(self.root, moments.Sigma).T))
+
+    def features(self, X: Tensor) -> Tensor:
+        """`k(X, Z) L^-T`, of shape `... x M` for `... x d` inputs."""
+        cross = gram(self.kernel, X.flatten(0, -2), self.Z)
+        return whiten(self.root, cross.T).T.reshape(*X.shape[:-1], -1)
+
+    def _solved(
+        self, v: Moments
+    ) -> Iterator[tuple[Short | Long, Tensor, Tensor, Distances]]:
+        prior = None
+        for batch in self._reduced():
+            if isinstance(batch, Short):
+                yield batch, *batch.solve(v)
+                continue
+            if prior is None:
+                L = cholesky(v.Sigma)
+                prior = torch.cholesky_inverse(L), log_det(L)
+            yield batch, *batch.solve(v.mu, *prior)
+
+    def _reduced(self) -> Iterator[Short | Long]:
+        yield from self._kept
+        yield from map(self._reduce, self._batches[len(self._kept) :])
+
+    @cached_property
+    def _batches(self) -> list[Tensor]:
+        M, batches = len(self.Z), []
+        for rows in self.tasks.batches(M):
+            n = rows.shape[1]
+            batches += rows.split(max(1, BATCH_ELEMENTS // (n * max(n, M))))
+        return batches
+
+    @cached_property
+    def _kept(self) -> list[Short | Long]:
+        kept, M, room = [], len(self.Z), KEPT_ELEMENTS
+        for rows in self._batches:
+            room -= len(rows) * min(rows.shape[1], M) * M
+            if room < 0:
+                break
+            kept.append(self._reduce(rows))
+        return kept
+
+    def _reduce(self, rows: Tensor) -> Short | Long:
+        task, n = self.tasks.task[rows[:, 0]], rows.shape[1]
+        if n <= len(self.Z):
+            return Short(task, *self._decorrelate(rows))
+        blocks = rows.split(n if n <= MAX_EXACT_ROWS else BLOCK_ROWS, dim=1)
+        sums: list = [0] * 4
+        for A, r, log_det_R in map(self._decorrelate, blocks):
+            terms = A.mT @ A, (r.mT @ A)[:, 0], r.square().sum((1, 2)), log_det_R
+            sums = [total + term for total, term in zip(sums, terms, strict=True)]
+        return Long(task, *sums)
+
+    def _decorrelate(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`R^-1/2` times the features and the residuals, and `log det R`."""
+        X, Yvar = self.tasks.X[rows], self.tasks.Yvar
+        features = self.features(X)
+        R = torch.baddbmm(gram(self.kernel, X), features, features.mT, alpha=-1)
+        diagonal(R).add_(row_noise(None if Yvar is None else Yvar[rows, 0], self.noise))
+        L = cholesky(R)
+        residual = self.tasks.y[rows] - self.mean(X)
+        return whiten(L, features), whiten(L, residual[..., None]), log_det(L)

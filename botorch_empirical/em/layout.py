@@ -1,0 +1,56 @@
+"""The choice of reference points, and of the cheapest E-step for a history."""
+
+from __future__ import annotations
+
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
+from torch import Tensor
+
+from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.em.base import base_moments
+from botorch_empirical.em.inducing import MAX_EXACT_ROWS, InducingLayout
+from botorch_empirical.em.nested import nested_layout
+from botorch_empirical.em.points import distinct_rows, greedy_log_det, sorted_rows
+from botorch_empirical.em.ragged import ragged_layout
+from botorch_empirical.em.statistics import Layout
+from botorch_empirical.errors import InputError
+
+MAX_POINTS = 6000  # EM holds about ten M x M matrices, 3 GB at this size
+MAX_UNSHARED_POINTS = 2048
+DEFAULT_INDUCING_POINTS = 256
+
+
+def build_layout(
+    tasks: Tasks,
+    mean: Mean,
+    kernel: Kernel,
+    noise: Tensor | float,
+    inducing_points: Tensor | None = None,
+    interpolate: bool = True,
+) -> Layout:
+    """Arrange a history for EM. The modules must be float64, and are not copied.
+
+    Without inducing points, the distinct inputs serve. If those are too many and
+    `interpolate` allows it, a greedy choice among them does.
+    """
+    if inducing_points is not None:
+        refuse_too_many(len(inducing_points), "inducing points", "Give fewer.")
+        return InducingLayout(tasks, mean, kernel, inducing_points, noise)
+    Z, index = distinct_rows(tasks.X)
+    shared = len(index) >= 4 * len(Z)
+    if interpolate and len(Z) > (MAX_POINTS if shared else MAX_UNSHARED_POINTS):
+        Z = greedy_log_det(Z, kernel, DEFAULT_INDUCING_POINTS)
+        return InducingLayout(tasks, mean, kernel, Z, noise)
+    refuse_too_many(len(Z), "distinct inputs", "Set enable_interpolation=True.")
+    Z, index = sorted_rows(Z, index)
+    if tasks.sizes.max() > max(len(Z), MAX_EXACT_ROWS):  # long through repeats
+        return InducingLayout(tasks, mean, kernel, Z, noise)
+    parts = tasks, Z, index, base_moments(mean, kernel, Z), noise
+    return nested_layout(*parts) or ragged_layout(*parts)
+
+
+def refuse_too_many(count: int, what: str, remedy: str) -> None:
+    if count > MAX_POINTS:
+        raise InputError(
+            f"There are {count:,} {what}, but the limit is {MAX_POINTS:,}. {remedy}"
+        )

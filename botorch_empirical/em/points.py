@@ -1,0 +1,71 @@
+"""Reference points: the distinct inputs of a history, or a well-spread few of them."""
+
+from __future__ import annotations
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from botorch_empirical.em.base import gram
+
+RESOLUTION = 2.0**-30  # inputs this close, as a share of a column's range, are one
+MAX_CANDIDATES = 4096
+
+
+def hash_rows(codes: Tensor) -> Tensor:
+    """One well-mixed 64-bit key for each row of an `N x d` integer matrix."""
+    generator = torch.Generator().manual_seed(0)
+    factors = torch.randint(2**62, codes.shape[-1:], generator=generator) * 2 + 1
+    return (codes * factors.to(codes.device)).sum(-1)
+
+
+def row_keys(X: Tensor) -> Tensor:
+    """`N` keys that are equal where rows of `X` are equal but for rounding."""
+    low, high = X.amin(0), X.amax(0)
+    step = ((high - low) * RESOLUTION).clamp_min(torch.finfo(X.dtype).tiny)
+    chunks = X.detach().split(max(1, 2**20 // X.shape[1]))
+    return torch.cat([hash_rows(((x - low) / step).round_().long()) for x in chunks])
+
+
+def distinct_rows(X: Tensor) -> tuple[Tensor, Tensor]:
+    """The `M x d` distinct rows of `X`, and the place of each row among them.
+
+    The order is arbitrary, but does not depend on the order of `X`.
+    """
+    keys, index = row_keys(X).unique(return_inverse=True)
+    rows = torch.arange(len(X), device=X.device)
+    first = torch.full_like(keys, len(X)).scatter_reduce_(0, index, rows, "amin")
+    return X[first], index
+
+
+def sorted_rows(Z: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    """The result of `distinct_rows`, in lexicographic order."""
+    order = torch.arange(len(Z), device=Z.device)
+    for column in Z.T.flip(0):
+        order = order[column[order].argsort(stable=True)]
+    return Z[order], order.argsort()[index]
+
+
+@torch.no_grad()
+def greedy_log_det(X: Tensor, kernel: Kernel, count: int) -> Tensor:
+    """At most `count` rows of `X`, each raising `log det k(Z, Z)` the most.
+
+    This is a pivoted Cholesky factorisation. It ends early once the chosen rows
+    explain all but a millionth of the variance at the others. Of very many
+    distinct rows, a fixed pseudo-random sample stands as the candidates.
+    """
+    X = distinct_rows(X)[0]
+    X = X[:: max(1, len(X) // max(MAX_CANDIDATES, 2 * count))]
+    unexplained = kernel(X, diag=True).clone()
+    negligible = 1e-6 * unexplained.max()
+    factor = X.new_zeros(min(count, len(X)), len(X))
+    chosen = []
+    for j in range(len(factor)):
+        variance, pivot = unexplained.max(0)
+        if j and variance <= negligible:
+            break
+        row = gram(kernel, X[pivot, None], X)[0] - factor[:j, pivot] @ factor[:j]
+        factor[j] = row / variance.sqrt()
+        unexplained -= factor[j].square()
+        chosen.append(pivot)
+    return X[torch.stack(chosen)]

@@ -1,0 +1,116 @@
+"""Tasks that each hold some of the reference points, batched by size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from botorch_empirical.data.datasets import CHUNK_ELEMENTS, Tasks
+from botorch_empirical.em.base import Moments
+from botorch_empirical.em.points import hash_rows
+from botorch_empirical.em.statistics import (
+    Distances,
+    Statistics,
+    Weights,
+    in_task_order,
+    posterior_sums,
+)
+from botorch_empirical.gaussian import cholesky, diagonal, log_det, whiten
+
+
+class Batch(NamedTuple):
+    """b sets of n reference points, each observed by t tasks."""
+
+    task: Tensor  # b x t
+    index: Tensor  # b x n
+    y: Tensor  # b x t x n
+    Yvar: Tensor | None  # b x n
+
+    def pairs(self, M: int) -> Tensor:
+        """The `b x n x n` places of these points' pairs in a flat `M x M` matrix."""
+        return self.index[:, :, None] * M + self.index[:, None, :]
+
+
+@dataclass(frozen=True, eq=False)
+class RaggedLayout:
+    Z: Tensor
+    base: Moments
+    sizes: Tensor
+    noise: Tensor | float
+    batches: list[Batch]
+
+    def with_noise(self, noise: Tensor | float) -> RaggedLayout:
+        return replace(self, noise=noise)
+
+    def distances(self, moments: Moments) -> Distances:
+        parts = []
+        for batch in self.batches:
+            L = self._factor(batch, moments.Sigma.take(batch.pairs(len(self.Z))))
+            white = whiten(L, (batch.y - moments.mu[batch.index][:, None]).mT)
+            parts.append(_distances(white.square().sum(-2), L))
+        return in_task_order([batch.task for batch in self.batches], parts)
+
+    def expect(self, moments: Moments, weights: Weights) -> Statistics:
+        (mu, Sigma), M = moments, len(self.Z)
+        a, P, parts = mu.new_zeros(M), mu.new_zeros(M * M), []
+        for batch in self.batches:
+            pairs = batch.pairs(M)
+            L = self._factor(batch, Sigma.take(pairs))
+            inverse = torch.cholesky_inverse(L).mT
+            residual = batch.y - mu[batch.index][:, None]
+            alpha = residual @ inverse
+            pulled = weights.pull[batch.task, None] * alpha
+            count = weights.count[batch.task].sum(-1)[:, None, None]
+            score = (inverse * -count).baddbmm_(pulled.mT, alpha)
+            a.scatter_add_(0, batch.index.flatten(), pulled.sum(1).flatten())
+            P.scatter_add_(0, pairs.flatten(), score.flatten())
+            parts.append(_distances((alpha * residual).sum(-1), L))
+        shift, scatter = posterior_sums(Sigma, a, P.view(M, M), weights.count.sum())
+        distances = in_task_order([batch.task for batch in self.batches], parts)
+        return Statistics(shift, scatter, distances)
+
+    def _factor(self, batch: Batch, S: Tensor) -> Tensor:
+        diagonal(S).add_(row_noise(batch.Yvar, self.noise))
+        return cholesky(S)
+
+
+def row_noise(Yvar: Tensor | None, noise: Tensor | float) -> Tensor | float:
+    """Each row's known noise variance, or `noise` where it has none."""
+    return noise if Yvar is None else torch.where(Yvar.isnan(), noise, Yvar)
+
+
+def ragged_layout(
+    tasks: Tasks, Z: Tensor, index: Tensor, base: Moments, noise: Tensor | float
+) -> RaggedLayout:
+    """The layout of any tasks whose inputs are `Z[index]`."""
+    by_point = (tasks.task * len(Z) + index).argsort()
+    batches = []
+    for n in tasks.sizes.unique().tolist():
+        task = (tasks.sizes == n).nonzero()[:, 0]
+        rows = by_point[tasks.starts[task, None] + torch.arange(n, device=Z.device)]
+        keys = hash_rows(index[rows]) if tasks.Yvar is None else task
+        for same in _groups(keys):
+            size = max(1, CHUNK_ELEMENTS // (n * max(n, same.shape[1])))
+            for part in same.split(size):
+                first = rows[part[:, 0]]
+                Yvar = None if tasks.Yvar is None else tasks.Yvar[first, 0]
+                y = tasks.y[rows[part]]
+                batches.append(Batch(task[part], index[first], y, Yvar))
+    return RaggedLayout(Z, base, tasks.sizes, noise, batches)
+
+
+def _groups(keys: Tensor) -> Iterator[Tensor]:
+    """For each t, the `b x t` places of the keys that occur t times."""
+    keys, order = keys.sort(stable=True)
+    counts = keys.unique_consecutive(return_counts=True)[1]
+    repeats = counts.repeat_interleave(counts)
+    for t in counts.unique().tolist():
+        yield order[repeats == t].view(-1, t)
+
+
+def _distances(mahalanobis: Tensor, L: Tensor) -> Distances:
+    return Distances(mahalanobis, log_det(L)[:, None].expand_as(mahalanobis))
