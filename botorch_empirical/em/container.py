@@ -9,8 +9,10 @@ from gpytorch.means import Mean
 from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.storage import Storable, storable
 
 
+@storable
 @dataclass(frozen=True)
 class Convergence:
     """The record of one EM run.
@@ -33,8 +35,9 @@ class Convergence:
         return len(self.objective)
 
 
+@storable
 @dataclass(frozen=True, eq=False, repr=False)
-class EMPriorContainer:
+class EMPriorContainer(Storable):
     """A prior learned by EM. Its tensors and modules are float64, and its own.
 
     Attributes:
@@ -59,7 +62,7 @@ class EMPriorContainer:
     enable_interpolation: bool = True
     covariance_shrinkage: float = 0.0
     convergence: Convergence = field(default_factory=Convergence)
-    datasets: Tasks | None = None
+    datasets: Tasks | None = field(default=None, metadata={"saved": False})
 
     def __repr__(self) -> str:
         M, d = self.X_inducing.shape

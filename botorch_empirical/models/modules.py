@@ -1,0 +1,149 @@
+"""A learned prior as an ordinary GPyTorch mean and kernel."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from gpytorch import settings
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
+from torch import Tensor
+
+from botorch_empirical.models.basis import Basis, dense_kernel, frozen_copy
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, without the copies that matmul makes when batches broadcast."""
+    return torch.einsum("...ij,...jk->...ik", a, b)
+
+
+class EmpiricalMean(Mean):
+    """mean(x) = m(x) + phi(x)^T b.
+
+    Args:
+        basis: The features phi. Give the kernel the same object, and a model
+            computes them once for both.
+        weights: The `batch x M` weights b. They are copied.
+        base: The base mean m, or None for zero. It is copied and frozen.
+    """
+
+    weights: Tensor
+
+    def __init__(self, basis: Basis, weights: Tensor, base: Mean | None = None) -> None:
+        super().__init__()
+        self.basis = basis
+        self.base = None if base is None else frozen_copy(base).to(weights)
+        self.register_buffer("weights", weights.detach().clone())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.from_features(x, self.basis(x))
+
+    def from_features(self, x: Tensor, features: Tensor) -> Tensor:
+        shift = product(features, self.whitened_weights().unsqueeze(-1)).squeeze(-1)
+        return shift if self.base is None else shift + self.base(x)
+
+    def whitened_weights(self) -> Tensor:
+        return self.weights
+
+
+class Embedding(NamedTuple):
+    """Inputs, with factors whose product `left @ right.mT` is phi^T (C - c I) phi."""
+
+    x: Tensor
+    left: Tensor
+    right: Tensor
+
+
+class EmpiricalKernel(Kernel):
+    """cov(x, x') = phi^T C phi' + c [k(x, x') - phi^T phi'] + additive(x, x').
+
+    Args:
+        basis: The features phi, and the base kernel k.
+        covariance: The `batch x M x M` matrix C.
+        root: In place of `covariance`, a `batch x M x r` matrix R with C = R R^T.
+        residual: c, a number or a `batch` tensor.
+        additive: A further kernel. Unlike the tensors it is not copied, and a fit
+            changes those of its parameters that require gradients.
+    """
+
+    covariance: Tensor | None
+    root: Tensor | None
+    residual: Tensor
+
+    def __init__(
+        self,
+        basis: Basis,
+        covariance: Tensor | None = None,
+        root: Tensor | None = None,
+        residual: Tensor | float = 1.0,
+        additive: Kernel | None = None,
+    ) -> None:
+        given = [matrix for matrix in (covariance, root) if matrix is not None]
+        if len(given) != 1:
+            raise ValueError("Give either covariance or root.")
+        matrix = given[0].detach().clone()
+        residual = torch.as_tensor(residual, dtype=matrix.dtype, device=matrix.device)
+        batch_shape = torch.broadcast_shapes(matrix.shape[:-2], residual.shape)
+        super().__init__(batch_shape=batch_shape)
+        self.basis = basis
+        self.additive = additive
+        self.register_buffer("covariance", matrix if root is None else None)
+        self.register_buffer("root", None if root is None else matrix)
+        self.register_buffer("residual", residual.detach().clone())
+
+    def __call__(
+        self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **kwargs: Any
+    ) -> Any:
+        if diag:  # GPyTorch would mistake a batch of n diagonals for an n x n matrix
+            return self.forward(x1, x1 if x2 is None else x2, diag=True)
+        # A lazy kernel would be sliced by batch, which the shared basis does not have.
+        with settings.lazily_evaluate_kernels(False):
+            return super().__call__(x1, x2, **kwargs)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.residual.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.residual.device
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
+        a = self.embed(x1, self.basis(x1))
+        b = a if x2 is x1 else self.embed(x2, self.basis(x2))
+        if not diag:
+            return self.between(a, b)
+        base = self.basis.kernel(x1, x2, diag=True)
+        variance = (a.left * b.right).sum(-1) + self.residual[..., None] * base
+        if self.additive is None:
+            return variance
+        return variance + self.additive(x1, x2, diag=True)
+
+    def embed(self, x: Tensor, features: Tensor) -> Embedding:
+        """All the work that is done once for each input, not once for each pair."""
+        c = self.residual[..., None, None]
+        if self.root is None:
+            left = product(features, self.whitened_covariance()) - c * features
+            return Embedding(x, left, features)
+        loadings = product(features, self.root)
+        batch = torch.broadcast_shapes(loadings.shape[:-2], self.residual.shape)
+        left, right = (
+            torch.cat([part.expand(*batch, -1, -1) for part in parts], -1)
+            for parts in ((loadings, -c * features), (loadings, features))
+        )
+        return Embedding(x, left, right)
+
+    def between(self, a: Embedding, b: Embedding) -> Tensor:
+        """The `batch x n1 x n2` covariance of two sets of inputs."""
+        base = dense_kernel(self.basis.kernel, a.x, b.x)
+        covariance = product(a.left, b.right.mT) + self.residual[..., None, None] * base
+        if self.additive is None:
+            return covariance
+        return covariance + dense_kernel(self.additive, a.x, b.x)
+
+    def whitened_covariance(self) -> Tensor:
+        if self.root is not None:
+            return self.root @ self.root.mT
+        assert self.covariance is not None
+        return self.covariance
