@@ -1,0 +1,92 @@
+"""What scoring asks of a prior, and how an EM prior answers."""
+
+from __future__ import annotations
+
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.em.container import EMPriorContainer
+from botorch_empirical.errors import InputError
+from botorch_empirical.gaussian import add_diagonal, cholesky
+from botorch_empirical.models.em_gp import prior_modules
+from botorch_empirical.selection.sequential import (
+    Forecasts,
+    MomentsAt,
+    gaussian_forecasts,
+)
+
+
+@runtime_checkable
+class Candidate(Protocol):
+    """A prior that can be scored, such as an `EmpiricalPrior`."""
+
+    def forecasts(self, tasks: Tasks) -> Forecasts:
+        """Each row's prediction from the earlier rows of its task alone."""
+
+    def draws(self, X: Tensor, count: int, generator: torch.Generator) -> Tensor:
+        """`count x n` noisy outcomes of new tasks at `n x d` inputs."""
+
+    def spectrum(self) -> Tensor:
+        """The eigenvalues of the covariance at the reference points, over the noise."""
+
+
+Prior = Candidate | EMPriorContainer
+
+
+class EMCandidate:
+    """An `EMPriorContainer` as a `Candidate`."""
+
+    def __init__(self, prior: EMPriorContainer) -> None:
+        self.prior = prior
+
+    def forecasts(self, tasks: Tasks) -> Forecasts:
+        M, d = self.prior.X_inducing.shape
+        check_columns(tasks.X, d)
+        noise = self.prior.likelihood_noise.to(tasks.X).expand_as(tasks.y)
+        if tasks.Yvar is not None:
+            noise = noise.where(tasks.Yvar[:, 0].isnan(), tasks.Yvar[:, 0])
+        return gaussian_forecasts(tasks, self._moments(tasks.X), noise, M)
+
+    def draws(self, X: Tensor, count: int, generator: torch.Generator) -> Tensor:
+        check_columns(X, self.prior.X_inducing.shape[1])
+        mean, covariance = self._moments(X)(X)
+        root = cholesky(add_diagonal(covariance, self.prior.likelihood_noise.to(X)))
+        normal = torch.randn(count, len(X), generator=generator, dtype=X.dtype)
+        return mean + normal.to(X) @ root.T
+
+    def spectrum(self) -> Tensor:
+        if not self.prior.likelihood_noise > 0:
+            raise InputError("A prior without noise has no finite size in bits.")
+        values = torch.linalg.eigvalsh(self.prior.Sigma_inducing)
+        return values.clamp_min(0) / self.prior.likelihood_noise
+
+    def _moments(self, like: Tensor) -> MomentsAt:
+        mean, kernel = (module.to(like) for module in prior_modules(self.prior))
+
+        def moments(X: Tensor) -> tuple[Tensor, Tensor]:
+            features = kernel.basis(X)
+            embedding = kernel.embed(X, features)
+            return mean.from_features(X, features), kernel.between(embedding, embedding)
+
+        return moments
+
+
+def as_candidate(prior: Prior) -> Candidate:
+    """The prior behind the one interface that this package uses."""
+    if isinstance(prior, EMPriorContainer):
+        return EMCandidate(prior)
+    if isinstance(prior, Candidate):
+        return prior
+    raise InputError(
+        "A prior must be an EmpiricalPrior or an EMPriorContainer, "
+        f"not {type(prior).__name__}."
+    )
+
+
+def check_columns(X: Tensor, d: int) -> None:
+    """Refuse inputs of another width than the prior's."""
+    if X.shape[-1] != d:
+        raise InputError(f"X has {X.shape[-1]} columns, but the prior has {d}.")

@@ -1,0 +1,146 @@
+"""Goodness of fit: could these data have come from this prior?"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import stats
+from torch import Tensor
+
+from botorch_empirical.data.datasets import Tasks, pack
+from botorch_empirical.errors import InputError
+from botorch_empirical.selection.candidates import Prior, as_candidate
+from botorch_empirical.selection.compare import Z_95, Datasets, task_means
+from botorch_empirical.selection.resampling import seeded
+from botorch_empirical.selection.results import PriorCheck, TwoSampleTest
+from botorch_empirical.selection.two_sample import MIN_ROWS, mmd_test
+
+BOOTSTRAP_DRAWS = 9999
+FIRST_POINTS = 3  # a wrong mean shows here, before the predictions have adapted
+BANDWIDTHS = np.array([0.25, 0.5, 1, 2, 4])
+# Residuals are counted in bins, so the bootstrap costs the same for any amount of data.
+CENTRES = np.linspace(-6, 6, 97)
+EDGES = (CENTRES[1:] + CENTRES[:-1]) / 2
+NORMAL_SHARES = np.diff(stats.norm.cdf(EDGES), prepend=0, append=1)
+MIN_DRAWS, MAX_DRAWS = 500, 4000
+
+
+@torch.no_grad()
+def check_prior(prior: Prior, datasets: Datasets, seed: int = 0) -> PriorCheck:
+    """Test a prior against tasks that it was not fitted on.
+
+    Under the prior, the normal scores of one-step predictions are independent N(0, 1),
+    whatever the shape of the predictions and however the inputs were chosen. The test
+    takes the smallest of three p-values, and calibrates it by parametric bootstrap.
+
+    Args:
+        prior: An `EmpiricalPrior` or an `EMPriorContainer`.
+        datasets: One or many tasks, each in the order in which it was observed.
+        seed: Fixes the bootstrap.
+
+    Returns:
+        The `.p_value`, the effect sizes and the tasks that fit worst.
+    """
+    tasks = pack(datasets)
+    residuals = as_candidate(prior).forecasts(tasks).plain.residuals
+    z, first = residuals.cpu().numpy(), (tasks.position < FIRST_POINTS).cpu().numpy()
+    observed = misfit(_counts(z[first])[None], _counts(z[~first])[None])
+    null = _null_misfits(int(first.sum()), int((~first).sum()), seed)
+    return PriorCheck(
+        p_value=smallest_p_value(np.concatenate([observed, null])),
+        bias=float(z.mean()),
+        spread=float(z.std()),
+        coverage=float((abs(z) <= Z_95).mean()),
+        residuals=residuals,
+        table=_task_table(residuals, tasks),
+    )
+
+
+@torch.no_grad()
+def check_paths(prior: Prior, curves: Datasets, seed: int = 0) -> TwoSampleTest:
+    """Test whether whole draws of a prior look like many complete curves.
+
+    Args:
+        prior: An `EmpiricalPrior` or an `EMPriorContainer`.
+        curves: Tasks on one grid that the prior was not fitted on.
+        seed: Fixes the draws and the test.
+    """
+    tasks = pack(curves)
+    X = shared_grid(tasks)
+    if X is None or len(tasks) < MIN_ROWS:
+        raise InputError(
+            f"check_paths needs {MIN_ROWS} or more curves with the same inputs in the "
+            "same order. check_prior takes any tasks."
+        )
+    count = min(max(len(tasks), MIN_DRAWS), MAX_DRAWS)
+    # Data simulated from the same seed must not share their noise with the draws.
+    draws = as_candidate(prior).draws(X, count, seeded(seed ^ 0x5DEECE66))
+    return mmd_test(tasks.y.view(len(tasks), -1), draws, seed=seed)
+
+
+def shared_grid(tasks: Tasks) -> Tensor | None:
+    """The `n x d` inputs of every task, if all have the same."""
+    if (tasks.sizes != tasks.sizes[0]).any():
+        return None
+    X = tasks.X.view(len(tasks), -1, tasks.X.shape[1])
+    return X[0] if (X[0] == X).all() else None
+
+
+def whitened_mmd(counts: np.ndarray) -> np.ndarray:
+    """The squared MMD from N(0, 1) of each row of binned residuals."""
+    squares = np.subtract.outer(CENTRES, CENTRES)[..., None] ** 2
+    kernel = np.exp(-squares / (2 * BANDWIDTHS**2)).mean(-1)
+    excess = counts / counts.sum(-1, keepdims=True) - NORMAL_SHARES
+    return (excess @ kernel * excess).sum(-1)
+
+
+def misfit(first: np.ndarray, later: np.ndarray) -> np.ndarray:
+    """`B x 3`: the MMD of all residuals, that of the first ones, and the log score."""
+    both = first + later
+    return np.stack([whitened_mmd(both), whitened_mmd(first), both @ CENTRES**2], -1)
+
+
+def smallest_p_value(misfits: np.ndarray) -> float:
+    """Calibrate the smallest p-value of row 0 against the other rows, the null's."""
+    misfits = misfits.round(12)  # equal counts must tie
+    p = stats.rankdata(-misfits, "max", axis=0)
+    p[:, 2] = 2 * np.minimum(p[:, 2], stats.rankdata(misfits[:, 2], "max"))
+    smallest = p.min(-1)
+    return float((smallest <= smallest[0]).mean())
+
+
+def _counts(residuals: np.ndarray) -> np.ndarray:
+    return np.bincount(np.digitize(residuals, EDGES), minlength=len(CENTRES))
+
+
+@lru_cache(maxsize=8)
+def _null_misfits(first: int, later: int, seed: int) -> np.ndarray:
+    rng = np.random.default_rng(seed % 2**64)
+    counts = (
+        rng.multinomial(n, NORMAL_SHARES, BOOTSTRAP_DRAWS) for n in (first, later)
+    )
+    return misfit(*counts)
+
+
+def _task_table(residuals: Tensor, tasks: Tasks) -> pd.DataFrame:
+    columns = torch.stack([residuals, residuals.square(), residuals.abs() <= Z_95])
+    mean, square, coverage = task_means(columns, tasks).cpu().numpy()
+    n = tasks.sizes.cpu().numpy()
+    tails = (
+        stats.norm.sf(abs(mean) * n**0.5),
+        stats.chi2.sf(n * square, n),
+        stats.chi2.cdf(n * square, n),
+    )
+    table = pd.DataFrame(
+        {
+            "points": n,
+            "bias": mean,
+            "spread": np.sqrt((square - mean**2).clip(0)),
+            "coverage": coverage,
+            "p_value": (4 * np.min(tails, axis=0)).clip(0, 1),  # two two-sided tests
+        }
+    )
+    return table.rename_axis("task").iloc[np.lexsort((-square, table["p_value"]))]

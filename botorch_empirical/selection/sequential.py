@@ -1,0 +1,145 @@
+"""Each point of a task, predicted from the points before it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from botorch_empirical.data.datasets import CHUNK_ELEMENTS, Tasks
+from botorch_empirical.errors import InputError
+from botorch_empirical.gaussian import LOG_2PI, cholesky, diagonal, whiten
+
+GATE = 4.0  # a point this many deviations out is scored, but not conditioned on
+MAX_TASK_ROWS = 8000
+PANEL = 32
+
+MomentsAt = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+class Forecast(NamedTuple):
+    """One-step predictions of `N` outcomes in their own units, noise included.
+
+    Attributes:
+        weights: `N x C` weights of a Gaussian mixture that stands for the prediction.
+        errors: `N x C` outcomes less the means of its components.
+        variances: `N x C` variances of its components.
+        residuals: `N` normal scores: independent N(0, 1) if the prior is right.
+        log_density: `N` log densities. When gated, an outcome beyond the gate counts
+            as if it lay on it.
+    """
+
+    weights: Tensor
+    errors: Tensor
+    variances: Tensor
+    residuals: Tensor
+    log_density: Tensor
+
+
+class Forecasts(NamedTuple):
+    """The predictions with every point conditioned on, and with outliers gated."""
+
+    plain: Forecast
+    gated: Forecast
+
+
+def gaussian_forecast(errors: Tensor, variances: Tensor, gated: bool) -> Forecast:
+    """The `Forecast` of `N` Gaussian predictions."""
+    residuals = errors / variances.sqrt()
+    counted = residuals.clamp(-GATE, GATE) if gated else residuals
+    log_density = -0.5 * (counted.square() + variances.log() + LOG_2PI)
+    errors, variances = errors[:, None], variances[:, None]
+    return Forecast(torch.ones_like(errors), errors, variances, residuals, log_density)
+
+
+def innovations(covariance: Tensor, centred: Tensor) -> tuple[Tensor, Tensor]:
+    """`b x n` errors and variances of one-step predictions, from one factorisation."""
+    L = cholesky(covariance)
+    deviations = diagonal(L).expand_as(centred)
+    return whiten(L, centred[..., None])[..., 0] * deviations, deviations.square()
+
+
+def gated_innovations(covariance: Tensor, centred: Tensor) -> tuple[Tensor, Tensor]:
+    """`innovations` that skip points beyond the gate, but never two in a row.
+
+    This is a Cholesky factorisation `U^T U` that zeroes the row of a skipped point.
+    """
+    b, n = centred.shape
+    U = torch.cat([covariance.expand(b, n, n), centred[..., None]], -1)
+    floor = 1e-12 * diagonal(U)
+    errors, variances = torch.empty_like(centred), torch.empty_like(centred)
+    skipped = torch.zeros_like(centred[:, 0], dtype=torch.bool)
+    for j in range(n):
+        start = j - j % PANEL
+        if j == start:
+            panel = slice(j, min(j + PANEL, n))
+            U[:, panel, j:] -= U[:, :j, panel].mT @ U[:, :j, j:]
+        row = U[:, j, j:] - (U[:, None, start:j, j] @ U[:, start:j, j:])[:, 0]
+        errors[:, j], variances[:, j] = row[:, -1], row[:, 0].maximum(floor[:, j])
+        precision = variances[:, j].rsqrt()
+        skipped = (errors[:, j].abs() * precision > GATE) & ~skipped
+        U[:, j, j:] = row * precision.masked_fill(skipped, 0)[:, None]
+    return errors, variances
+
+
+def padded_batches(tasks: Tasks, width: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """`b x n` rows of tasks of similar size, and the mask of those that are real.
+
+    A short task repeats its last row, which cannot change the predictions before it.
+    A batch is small enough to hold `b x n x max(n, width)` numbers.
+    """
+    sizes, order = tasks.sizes.sort(descending=True, stable=True)
+    if sizes[0] > MAX_TASK_ROWS:
+        raise InputError(
+            f"Task {int(order[0])} has {int(sizes[0])} rows, but at most "
+            f"{MAX_TASK_ROWS} can be scored. Pass a subset of its rows."
+        )
+    while len(order):
+        n = int(sizes[0])
+        similar = int((sizes >= 0.8 * n - 4).sum())
+        b = min(similar, max(1, CHUNK_ELEMENTS // (n * max(n, width))))
+        steps = torch.arange(n, device=sizes.device)
+        last = sizes[:b, None] - 1
+        yield tasks.starts[order[:b], None] + steps.minimum(last), steps <= last
+        sizes, order = sizes[b:], order[b:]
+
+
+def gaussian_forecasts(
+    tasks: Tasks,
+    moments: MomentsAt,
+    noise: Tensor,
+    width: int,
+) -> Forecasts:
+    """The forecasts of a Gaussian process.
+
+    Args:
+        tasks: The data.
+        moments: The mean and noise-free covariance at `b x n x d` inputs.
+        noise: The `N` noise variances.
+        width: How many numbers `moments` holds for each input.
+    """
+    plain, gated = tasks.X.new_empty(2, 2, len(tasks.X))
+    for rows, real in padded_batches(tasks, width):
+        X, row_noise = tasks.X[rows], noise[rows]
+        if real.all() and (X[:1] == X).all() and (row_noise[:1] == row_noise).all():
+            X, row_noise = X[:1], row_noise[:1]
+        mean, covariance = moments(X)
+        variance = diagonal(covariance)
+        row_noise = row_noise.maximum(1e-10 * variance)
+        variance += row_noise.where(real[: len(X)], variance + row_noise)
+        centred = tasks.y[rows] - mean
+        steps = torch.stack(innovations(covariance, centred))
+        plain[:, rows[real]] = steps[:, real]
+        spiked = ((steps[0].square() > GATE**2 * steps[1]) & real).any(-1)
+        if spiked.any():
+            covariance = covariance.expand(len(rows), -1, -1)[spiked]
+            steps[:, spiked] = torch.stack(
+                gated_innovations(covariance, centred[spiked])
+            )
+        gated[:, rows[real]] = steps[:, real]
+    return Forecasts(
+        gaussian_forecast(plain[0], plain[1], gated=False),
+        gaussian_forecast(gated[0], gated[1], gated=True),
+    )

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import torch
+
+from botorch_empirical import ExperimentDataset, InputError, check_paths, check_prior
+from tests.selection.priors import draw_tasks, gp_prior
+
+
+def rejections(prior, trials, **sizes):
+    p = [check_prior(prior, draw_tasks(**sizes)).p_value for _ in range(trials)]
+    return np.mean(np.array(p) <= 0.05)
+
+
+def test_level():
+    assert 0.03 <= rejections(gp_prior(), 500, count=3, n=10) <= 0.07
+
+
+def test_power_against_a_wide_prior():
+    assert rejections(gp_prior(spread=1.15), 100) >= 0.85
+
+
+def test_power_against_a_shift():
+    assert rejections(gp_prior(shift=1.0), 60) >= 0.75
+
+
+def test_effect_sizes():
+    result = check_prior(gp_prior(spread=0.5), draw_tasks(count=50))
+    assert result.spread == pytest.approx(2, rel=0.05)
+    assert result.coverage == pytest.approx(0.673, abs=0.03)
+    assert "The data reject" in str(result)
+    low = check_prior(gp_prior(shift=-2.0), draw_tasks(count=400, n=1))
+    assert low.bias == pytest.approx(2, abs=0.15)
+
+
+def test_names_the_worst_tasks():
+    tasks = draw_tasks()
+    for i, factor in (7, 100), (2, 50), (4, 2):
+        tasks[i] = ExperimentDataset(tasks[i].X, factor * tasks[i].Y)
+    result = check_prior(gp_prior(), tasks)
+    assert result.worst_tasks[:3] == [7, 2, 4]
+    assert len(result.to_dataframe()) == 10
+
+
+def test_one_point():
+    task = ExperimentDataset(torch.zeros(1, 1), torch.zeros(1, 1))
+    far = ExperimentDataset(task.X, task.Y + 1e9)
+    assert (
+        check_prior(gp_prior(), far).p_value
+        < 0.01
+        < check_prior(gp_prior(), task).p_value
+    )
+
+
+def test_paths():
+    curves = draw_tasks(count=300, n=20, grid=True)
+    assert check_paths(gp_prior(), curves).p_value > 0.05
+    assert check_paths(gp_prior("matern12"), curves).p_value < 0.01
+    with pytest.raises(InputError, match="same inputs"):
+        check_paths(gp_prior(), draw_tasks())
