@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,9 +18,14 @@ PARAMETER_PREFIX = re.compile(r"(?i)^(?:params?|hp|hparams|config)[_./:]")
 _OUTCOME_PREFIX = re.compile(r"(?i)^(?:values?|metrics?|user_attrs)[_./:]")
 
 
+def tidy(text: object) -> str:
+    """Text with plain single spaces, and one spelling for each accented letter."""
+    return " ".join(unicodedata.normalize("NFC", str(text)).split())
+
+
 def key(name: object) -> str:
     """A header without its letter case, spacing or punctuation between words."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+    return re.sub(r"[\s_-]+", "_", tidy(name).casefold())
 
 
 def find_column(columns: Iterable[Any], name: str) -> Any:
@@ -67,7 +73,7 @@ def category(cell: Any) -> Any:
         return None
     if isinstance(cell, int):
         return cell
-    text = str(cell).strip()
+    text = tidy(cell)
     if re.fullmatch(NUMBER, text) and not re.match("0[0-9]", text):
         return int(float(text)) if float(text).is_integer() else float(text)
     return {"true": True, "false": False, "none": None}.get(text.casefold(), text)

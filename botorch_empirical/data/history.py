@@ -21,7 +21,10 @@ from botorch_empirical.data.cells import (
     find_column,
     key,
     listing,
+    numbers,
+    refuse_cells,
     require_column,
+    tidy,
 )
 from botorch_empirical.data.datasets import ExperimentDataset
 from botorch_empirical.data.inference import (
@@ -29,8 +32,13 @@ from botorch_empirical.data.inference import (
     infer_parameter,
     with_condition,
 )
-from botorch_empirical.data.parameters import Categorical, Parameter
-from botorch_empirical.data.runs import FINISHED, read_outcomes, status_columns
+from botorch_empirical.data.parameters import Categorical, Integer, Parameter
+from botorch_empirical.data.runs import (
+    FINISHED,
+    measured_columns,
+    read_outcomes,
+    status_columns,
+)
 from botorch_empirical.data.space import SearchSpace
 from botorch_empirical.data.tables import SUFFIXES, Table, located, read_table
 from botorch_empirical.errors import InputError
@@ -145,12 +153,14 @@ def read_history(
     unused = [*outcomes, *status_columns(table)]
     unused += [require_column(table, name) for name in outcome_names(ignore)]
     rows = _finished(fate)
+    measured = measured_columns(table, Y, outcomes[0])
     table = table.drop(columns=unused)[rows]
 
     ignored: dict[str, str] = {}
     if parameters is None:
         _refuse_unnamed_task(table, tasks[rows])
-        reasons = choose_columns(table, pd.factorize(tasks[rows])[0], Y[rows, 0])
+        groups = pd.factorize(tasks[rows])[0]
+        reasons = choose_columns(table, groups, Y[rows, 0], measured)
         ignored = {name: why for name, why in reasons.items() if why}
         chosen = [name for name in reasons if name not in ignored]
         _announce(chosen, ignored)
@@ -236,7 +246,7 @@ def _join(
 
 def _task_names(cells: pd.Series) -> np.ndarray:
     which, values = pd.factorize(cells)
-    names = [v.strip() if isinstance(v, str) else str(category(v)) for v in values]
+    names = [tidy(v) if isinstance(v, str) else str(category(v)) for v in values]
     return np.array([*(name or None for name in names), None], dtype=object)[which]
 
 
@@ -285,6 +295,10 @@ def _build_space(
     space = SearchSpace(built)
     optuna_columns = {p.name for p in space if f"params_{p.name}" in table}
     table = space.select(table)
+    for p in space:
+        if isinstance(p, Integer) and not declared:
+            problem = "but is declared as an integer"
+            refuse_cells(table[p.name], numbers(table[p.name]) % 1 > 0, problem)
     if declared:  # as it stands, so that the rows suit a prior that has this space
         return space, table
     for i, p in enumerate(built):

@@ -49,7 +49,7 @@ _ASK = "Name the parameters (--param), or the columns to ignore (--ignore)."
 
 
 def choose_columns(
-    table: pd.DataFrame, task: np.ndarray, y: np.ndarray
+    table: pd.DataFrame, task: np.ndarray, y: np.ndarray, measured: set[str]
 ) -> dict[str, str | None]:
     """For each column, why it is not a parameter; None if it is one.
 
@@ -57,6 +57,7 @@ def choose_columns(
         table: The finished runs, without the task, outcome and status columns.
         task: Each row's task, as an integer.
         y: Each row's outcome.
+        measured: Columns that are known to be results.
     """
     marked = [name for name in table if PARAMETER_PREFIX.match(name)]
     marked = [name for name in marked if not _RECORD.fullmatch(_words(name))]
@@ -68,6 +69,7 @@ def choose_columns(
             for name in table
         }
     reasons = {name: _reason(table[name], task) for name in table}
+    reasons |= {name: reasons[name] or "other metrics" for name in measured & {*table}}
     kept = [name for name in table if reasons[name] is None]
     for name in sorted(kept, key=len, reverse=True):
         others = table[[other for other in kept if other != name]]
@@ -90,7 +92,8 @@ def infer_parameter(name: str, cells: pd.Series) -> Parameter:
         refuse_cells(cells, np.isinf(values), "but needs a finite number")
         whole = (values % 1 == 0).all() and values.abs().max() < 1e12
         kind = Integer if whole else Float
-        return kind(name, values.min(), values.max(), _looks_log(values.to_numpy()))
+        log = _looks_log(values.to_numpy(), margin=0.5 if whole else 0)
+        return kind(name, values.min(), values.max(), log)
     words = cells[values.isna()].astype(str)
     if values.nunique() > FEW_LEVELS or words.str.fullmatch(r"[\d.,]+").any():
         refuse_cells(
@@ -112,26 +115,29 @@ def infer_parameter(name: str, cells: pd.Series) -> Parameter:
 def with_condition(
     parameter: Parameter, others: list[Parameter], table: pd.DataFrame
 ) -> Parameter:
-    """Note the choices of another parameter that explain this one's empty cells."""
+    """Note the values of another parameter that explain this one's empty cells."""
     given = table[parameter.name].notna().to_numpy()
     if parameter.when or given.all() or not given.any():
         return parameter
     for parent in others:
-        if isinstance(parent, Categorical) and parent.name != parameter.name:
-            codes = parent.codes(table[parent.name])
-            under = np.unique(codes[given])
-            if under[0] >= 0 and (np.isin(codes, under) == given).all():
-                choices = [parent.choices[code] for code in under]
-                return replace(parameter, when=(parent.name, *choices))
+        few = isinstance(parent, Categorical) or parent.count <= FEW_LEVELS
+        if not few or parent.name == parameter.name:
+            continue
+        cells = table[parent.name]
+        under = sorted({category(cell) for cell in cells[given].unique()}, key=str)
+        applies = Categorical(parent.name, tuple(under)).codes(cells) >= 0
+        if None not in under and (applies == given).all():
+            return replace(parameter, when=(parent.name, *under))
     return parameter
 
 
-def _looks_log(values: np.ndarray) -> bool:
-    """Whether log-uniform sampling explains the values better than uniform does."""
+def _looks_log(values: np.ndarray, margin: float) -> bool:
+    """Whether log-uniform sampling explains the values clearly better than uniform."""
     low, high = values.min(), values.max()
     if low <= 0 or high < 8 * low:
         return False
-    likelier = np.log(values).mean() + np.log(np.log(high / low)) < np.log(high - low)
+    low, high = low - margin, high + margin
+    likelier = np.log((high - low) / (values * np.log(high / low))).sum() > 2
     # An optimiser may crowd the top of a log range, but it leaves a long tail below.
     long_tail = (values < high / 200).sum() > 2 + 0.04 * len(values)
     return bool(likelier or long_tail)
@@ -213,9 +219,9 @@ def _sign_of_a_result(
         return "it rises and falls with the outcome"
     others = [_levels(table[name]) for name in table if name != cells.name]
     designs = len(np.unique(np.stack(others, axis=-1), axis=0))
-    if designs > 2 * FEW_LEVELS and values.nunique() > 1.9 * designs:
-        if max(levels.max() for levels in others) + 1 > designs / 2:
-            return "it varies between runs that agree in every other parameter"
+    scattered = max(levels.max() for levels in others) > max(FEW_LEVELS, designs / 2)
+    if scattered and values.nunique() > 1.9 * designs:
+        return "it varies between runs that agree in every other parameter"
     spans = values.groupby(task).agg(["min", "max", "count"]).query("count >= 8")
     if len(spans) > 2 and (spans["max"] < spans["min"].max()).mean() >= 0.5:
         return "its range differs from task to task"

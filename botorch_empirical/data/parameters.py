@@ -11,6 +11,7 @@ import pandas as pd
 
 from botorch_empirical.data.cells import category, listing, numbers, refuse_cells
 from botorch_empirical.errors import InputError
+from botorch_empirical.storage import storable
 
 MAX_CHOICES = 1000
 
@@ -34,6 +35,7 @@ class _Named:
             raise InputError(f"Parameter {self.name!r} needs {what}.")
 
 
+@storable
 @dataclass(frozen=True)
 class Float(_Named):
     """A real number from `low` to `high`.
@@ -41,8 +43,8 @@ class Float(_Named):
     Attributes:
         log: Whether the model sees its logarithm.
         step: If given, only `low + k * step` is valid.
-        when: `(parent, *choices)` if it applies only under those choices of a
-            categorical parameter.
+        when: `(parent, *choices)` if it applies only under those values of another
+            parameter.
     """
 
     low: float
@@ -89,24 +91,50 @@ class Float(_Named):
 
     def quantile(self, u: np.ndarray) -> np.ndarray:
         """Valid values, spread evenly on the parameter's scale for `u` in [0, 1]."""
+        low, high = self._span()
+        values = low + u * (high - low)
+        values = np.exp(values) if self.log else values
+        if (
+            self.step is None
+        ):  # no more digits than matter, so that people can type them
+            reach = (high - low) * (values if self.log else 1)
+            values = _rounded(values, reach, digits=4)
+        return self._nearest(np.select([u <= 0, u >= 1], [self.low, self.high], values))
+
+    def cdf(self, cells: pd.Series) -> np.ndarray:
+        """The inverse of `quantile`."""
+        low, high = self._span()
+        values = numbers(cells).fillna(self.low).to_numpy().clip(self.low, self.high)
+        return (self._scaled(values) - low) / ((high - low) or 1)
+
+    @property
+    def count(self) -> float:
+        """The number of valid values."""
+        if self.step is None:
+            return math.inf if self.low < self.high else 1
+        return math.floor((self.high - self.low) / self.step + 1e-9) + 1
+
+    def levels(self) -> np.ndarray:
+        """Every valid value, if `count` is finite."""
+        return self._nearest(self.low + np.arange(self.count) * (self.step or 0.0))
+
+    def _span(self) -> np.ndarray:
+        """The scaled bounds, widened so that the end steps get their fair share."""
         margin = min((self.step or 0) / 2, self.low / 2 if self.log else math.inf)
-        low, high = self._scaled(np.array([self.low - margin, self.high + margin]))
-        values = self.decode((low + u * (high - low))[:, None])
-        return np.where(u <= 0, self.low, values)
+        return self._scaled(np.array([self.low - margin, self.high + margin]))
 
     def _scaled(self, values: np.ndarray) -> np.ndarray:
         return np.log(values) if self.log else values
 
     def _nearest(self, values: np.ndarray) -> np.ndarray:
         if self.step is not None:
-            last = math.floor((self.high - self.low) / self.step + 1e-9)
-            steps = np.rint((values - self.low) / self.step).clip(0, last)
+            steps = np.rint((values - self.low) / self.step).clip(0, self.count - 1)
             values = self.low + steps * self.step
         # Rounding turns 0.30000000000000004 back into 0.3.
-        size = 10.0 ** (13 - np.floor(np.log10(np.abs(values).clip(1e-200))))
-        return (np.rint(values * size) / size).clip(self.low, self.high)
+        return _rounded(values, self.step or values, 13).clip(self.low, self.high)
 
 
+@storable
 @dataclass(frozen=True)
 class Integer(Float):
     """A whole number from `low` to `high`. The attributes are those of `Float`."""
@@ -123,6 +151,7 @@ class Integer(Float):
         return np.rint(super()._nearest(values)).astype(np.int64)
 
 
+@storable
 @dataclass(frozen=True)
 class Categorical(_Named):
     """One of several unordered choices, each with a one-hot column.
@@ -157,7 +186,8 @@ class Categorical(_Named):
 
     def including(self, cells: pd.Series) -> Categorical:
         """A copy that tells apart the unseen categories among `cells`."""
-        new = {category(cell) for cell in cells[self.codes(cells) < 0].unique()}
+        unknown = cells[self.codes(cells) < 0]
+        new = {category(cell) for cell in unknown.unique()}
         unseen = (*self.unseen, *sorted(new, key=str))
         return Categorical(self.name, self.choices, unseen=unseen, when=self.when)
 
@@ -185,12 +215,31 @@ class Categorical(_Named):
 
     def decode(self, X: np.ndarray) -> np.ndarray:
         """The choice with the largest of the `n x k` columns."""
-        return np.array(self.choices, dtype=object)[X.argmax(-1)]
+        return self.levels()[X.argmax(-1)]
 
     def quantile(self, u: np.ndarray) -> np.ndarray:
         """Choices, each taking an equal share of `u` in [0, 1]."""
-        k = len(self.choices)
-        return np.array(self.choices, dtype=object)[(u * k).astype(int).clip(0, k - 1)]
+        return self.levels()[(u * self.count).astype(int).clip(0, self.count - 1)]
+
+    def cdf(self, cells: pd.Series) -> np.ndarray:
+        """The inverse of `quantile`."""
+        return (self.codes(cells).clip(0, self.count - 1) + 0.5) / self.count
+
+    @property
+    def count(self) -> int:
+        """The number of valid values."""
+        return len(self.choices)
+
+    def levels(self) -> np.ndarray:
+        """Every valid value."""
+        return np.array(self.choices, dtype=object)
 
 
 Parameter = Float | Integer | Categorical
+
+
+def _rounded(values: np.ndarray, size: Any, digits: int) -> np.ndarray:
+    """Keep `digits` decimal places after the leading digit of `size`."""
+    places = digits - np.floor(np.log10(np.abs(size).clip(1e-200)))
+    up, down = 10.0 ** places.clip(0), 10.0 ** (-places).clip(0)
+    return np.rint(values * up / down) * down / up

@@ -57,8 +57,23 @@ def read_outcomes(
     return Y, fate
 
 
+def measured_columns(table: pd.DataFrame, Y: np.ndarray, outcome: str) -> set[str]:
+    """The columns that the table's layout shows to be results, whatever their names."""
+    names = list(table.columns)
+    measured = set()
+    if {"arm_name", "trial_status"} <= set(names):  # Ax puts parameters last
+        measured |= set(names[: names.index(outcome)])
+    filled, valued = table.notna().to_numpy(), ~np.isnan(Y).all(-1)
+    # Rows that stop short of a value, yet are filled in far enough to be real runs.
+    short = ~valued & (2 * filled.sum(-1) > filled[valued].sum(-1).mean())
+    if short.any():
+        late = filled[valued].all(0) & ~filled[short].any(0)
+        measured |= set(table.columns[late])
+    return measured
+
+
 def _words(cells: pd.Series) -> pd.Series:
     """`TrialState.COMPLETE` and `Complete` alike as `complete`."""
-    return cells.map(lambda cell: key(cell).split(".")[-1], na_action="ignore").astype(
-        "string"
-    )
+    text = cells.astype("string")
+    words = {c: key(c).rstrip(".").split(".")[-1] for c in text.dropna().unique()}
+    return text.map(words).astype("string")

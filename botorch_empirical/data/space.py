@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,10 +16,12 @@ from botorch_empirical.data.cells import find_column, listing, require_column
 from botorch_empirical.data.parameters import Categorical, Parameter
 from botorch_empirical.data.tables import Table, read_table
 from botorch_empirical.errors import InputError
+from botorch_empirical.storage import storable
 
 Changes = Mapping[str, Sequence[Any]] | Sequence[Parameter]
 
 
+@storable
 @dataclass(frozen=True, repr=False)
 class SearchSpace:
     """Parameters in a fixed order. Their encoding does not depend on their bounds.
@@ -42,8 +45,10 @@ class SearchSpace:
         if len(set(self.names)) < len(self):
             raise InputError(f"Parameter names repeat: {listing(self.names, 30)}.")
         for p in self:
-            if p.when and not isinstance(self[p.when[0]], Categorical):
-                raise InputError(f"{p.name!r} must depend on a categorical parameter.")
+            if p.when and (len(p.when) < 2 or self[p.when[0]] is p):
+                raise InputError(
+                    f"The condition of {p.name!r} must be (other parameter, *values)."
+                )
 
     def __iter__(self) -> Iterator[Parameter]:
         return iter(self.parameters)
@@ -116,8 +121,20 @@ class SearchSpace:
         """Valid named rows for `n x len(self)` points of the unit cube."""
         return self._table([p.quantile(u) for p, u in zip(self, U.T, strict=True)])
 
+    def cdf(self, table: pd.DataFrame) -> np.ndarray:
+        """The inverse of `quantile`, for selected columns."""
+        return np.stack([p.cdf(table[p.name]) for p in self], axis=-1)
+
+    def grid(self, most: int) -> pd.DataFrame | None:
+        """Every valid row, or None if there are more than `most`."""
+        if math.prod(p.count for p in self) > most:
+            return None
+        levels = [p.levels() for p in self]
+        places = np.indices([len(values) for values in levels]).reshape(len(self), -1)
+        return self._table([v[i] for v, i in zip(levels, places, strict=True)])
+
     def applies(self, parameter: Parameter, table: pd.DataFrame) -> np.ndarray:
-        """The rows in which a parameter has a say. Elsewhere it encodes as mid-range."""
+        """The rows in which a parameter has a say. Elsewhere it is mid-range."""
         if not parameter.when:
             return np.ones(len(table), dtype=bool)
         parent, *choices = parameter.when
@@ -131,11 +148,19 @@ class SearchSpace:
             return empty & (parameter.codes(cells) < 0)
         return empty
 
-    def including(self, table: pd.DataFrame) -> SearchSpace:
-        """A copy that encodes the table's unseen categories alike in every call."""
+    def complete(self, table: pd.DataFrame) -> np.ndarray:
+        """The rows in which no value is missing."""
+        return ~np.any([self.missing(p, table) for p in self], axis=0)
+
+    def including(self, columns: pd.DataFrame | Mapping[str, Any]) -> SearchSpace:
+        """A copy that encodes these columns' unseen categories alike in every call."""
+        if isinstance(columns, pd.DataFrame):
+            columns = {str(name): cells.dropna() for name, cells in columns.items()}
         return SearchSpace(
             [
-                p.including(table[p.name].dropna()) if isinstance(p, Categorical) else p
+                p.including(pd.Series(columns[p.name], dtype=object))
+                if isinstance(p, Categorical) and p.name in columns
+                else p
                 for p in self
             ]
         )
@@ -153,7 +178,7 @@ class SearchSpace:
         for parameter in changes:
             if not isinstance(parameter, Parameter):
                 raise InputError(
-                    "Give bounds by name, such as {'rate': (0.01, 0.1)}, or as parameters."
+                    "Give bounds as parameters, or by name: {'rate': (0.01, 0.1)}."
                 )
             old = self[parameter.name]
             new[old.name] = replace(

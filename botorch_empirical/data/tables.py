@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from statistics import multimode
+from statistics import median_high
 from typing import Any
 from zipfile import BadZipFile
 
@@ -22,6 +22,7 @@ from botorch_empirical.errors import InputError
 Table = pd.DataFrame | str | PathLike[str] | Sequence[Mapping[str, Any]]
 
 SUFFIXES = {".csv", ".tsv", ".tab", ".parquet", ".pq"}
+PREVIEW = 100  # rows in which to look for the separator and the header
 _EMPTY = ["", "-", "–", "—", "?", "nan", "na", "n/a", "#n/a", "<na>", "null", "nat"]
 _SPACE = "[ '’\u00a0\u202f]"
 
@@ -86,17 +87,19 @@ def _read_file(path: Path) -> pd.DataFrame:
 def _parse(text: str, source: str) -> pd.DataFrame:
     if "\0" in text:
         raise InputError(f"{source} is not UTF-8 text. Save it as CSV UTF-8.")
-    separator = max(",\t;|", key=lambda s: _plausibility(_rows(text, s, 50)))
+    separator = max(",\t;|", key=lambda s: _plausibility(_rows(text, s, PREVIEW)))
     rows = _rows(text, separator)
     if not rows:
         return pd.DataFrame()
-    start = _header_line(dict(islice(rows.items(), 50)))
+    start = _header_line(dict(islice(rows.items(), PREVIEW)))
     header = rows[start]
     if all(re.fullmatch(NUMBER, name) for name in header):
         raise InputError(f"{source} needs a header row that names its columns.")
     body = {i: row for i, row in rows.items() if i > start and row != header}
+    while body and _is_total(body[next(reversed(body))]):
+        body.popitem()
     for line, row in body.items():
-        if len(row) > len(header):
+        if any(row[len(header) :]):
             raise InputError(
                 f"{source}, line {line} has {len(row)} cells, but the header (line "
                 f"{start}) has {len(header)}. Quote any cell that holds {separator!r}."
@@ -109,15 +112,13 @@ def _parse(text: str, source: str) -> pd.DataFrame:
 
 
 def _rows(text: str, separator: str, most: int | None = None) -> dict[int, list[str]]:
-    """The rows that hold something, by line, without their trailing empty cells."""
+    """The rows that hold something, by their line."""
     lines = io.StringIO(text, newline=None)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows: dict[int, list[str]] = {}
     for row in reader:
         cells = [cell.strip() for cell in row]
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells and not cells[0].startswith(("# ", "sep=")):
+        if any(cells) and not cells[0].startswith(("# ", "sep=")):
             rows[reader.line_num] = cells
         if len(rows) == most:
             break
@@ -125,14 +126,14 @@ def _rows(text: str, separator: str, most: int | None = None) -> dict[int, list[
 
 
 def _header_line(rows: dict[int, list[str]]) -> int:
-    """The first row that spans the table. A title or a note above it is narrower."""
-    width = max(multimode(map(len, list(rows.values())[len(rows) // 2 :])))
-    spanning = (
-        line
-        for line, row in rows.items()
-        if len(row) >= width and 2 * sum(map(bool, row)) >= len(row)
-    )
-    return next(spanning, min(rows))
+    """The fullest row above the first row of data. Titles and notes are emptier."""
+    filled = {line: sum(map(bool, row)) for line, row in rows.items()}
+    usual, above = median_high(filled.values()), []
+    for line, row in rows.items():
+        if filled[line] >= usual and any(re.fullmatch(NUMBER, cell) for cell in row):
+            break
+        above.append(line)
+    return max(above, key=filled.__getitem__, default=min(rows))
 
 
 def _plausibility(rows: dict[int, list[str]]) -> tuple[bool, int]:
@@ -140,6 +141,14 @@ def _plausibility(rows: dict[int, list[str]]) -> tuple[bool, int]:
     header = rows[_header_line(rows)] if rows else []
     named = not any(re.fullmatch(NUMBER, name) for name in header)
     return named and len(header) > 1, len(header)
+
+
+def _is_total(row: list[str]) -> bool:
+    """Whether a last row is a spreadsheet's summary. "mean" may also be a category."""
+    label = next(filter(None, row)).casefold().rstrip(":")
+    if label in ("total", "totals", "grand total"):
+        return True
+    return label in ("sum", "mean", "average") and not all(row[:-1])
 
 
 def _plain_numbers(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
