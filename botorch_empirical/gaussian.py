@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from botorch_empirical.errors import InputError
 
 LOG_2PI = math.log(2 * math.pi)
+BLOCK = 128  # rows at a time, where symmetry or a triangle saves work
 
 
 def diagonal(A: Tensor) -> Tensor:
@@ -30,7 +32,7 @@ def cholesky(A: Tensor) -> Tensor:
     A matrix that rounding has made indefinite gets the least jitter that cures it,
     relative to its own diagonal. The others in its batch stay exact.
     """
-    L, failed = torch.linalg.cholesky_ex(A)
+    L, failed = torch.linalg.cholesky_ex(A.mT)  # LAPACK's order: no transposing copy
     if not failed.any():
         return L
     if not A.isfinite().all():
@@ -70,6 +72,19 @@ def log_det(L: Tensor) -> Tensor:
     return 2 * diagonal(L).log().sum(-1)
 
 
+def symmetric_product(A: Tensor, B: Tensor) -> Tensor:
+    """`A @ B` for matrices whose product is symmetric, at little over half the cost."""
+    n = len(A)
+    if n < 2 * BLOCK:
+        return A @ B
+    product = A.new_empty(n, n)
+    for start in range(0, n, BLOCK):
+        stop = start + BLOCK
+        rows = A[start:stop] @ B[:, :stop]
+        product[start:stop, :stop], product[:start, start:stop] = rows, rows.T[:start]
+    return product
+
+
 def log_density(residual: Tensor, covariance: Tensor) -> Tensor:
     """`log N(residual | 0, covariance)`, for shapes `... x n` and `... x n x n`.
 
@@ -100,8 +115,117 @@ class _LogDensity(torch.autograd.Function):
 def kl_divergence_mvn(
     mu_p: Tensor, Sigma_p: Tensor, mu_q: Tensor, Sigma_q: Tensor
 ) -> Tensor:
-    """KL(N(mu_p, Sigma_p) || N(mu_q, Sigma_q)), for `... x n` and `... x n x n`."""
-    L_p, L_q = cholesky(Sigma_p), cholesky(Sigma_q)
-    ratio, shift = whiten(L_q, L_p), whiten(L_q, (mu_p - mu_q)[..., None])
-    total = ratio.square().sum((-2, -1)) + shift.square().sum((-2, -1))
-    return ((total - ratio.shape[-1] - log_det(ratio)) / 2).clamp_min(0)
+    """KL(N(mu_p, Sigma_p) || N(mu_q, Sigma_q)), differentiable and never negative.
+
+    Singular Gaussians on the same subspace are compared within it. If their
+    supports differ, the divergence is infinite. The work is done in float64.
+
+    Args:
+        mu_p: `... x n` means. The batch shapes of all four arguments broadcast.
+        Sigma_p: `... x n x n` covariances.
+        mu_q: `... x n` means.
+        Sigma_q: `... x n x n` covariances.
+
+    Example:
+        >>> eye, zero = torch.eye(2), torch.zeros(2)
+        >>> kl_divergence_mvn(zero, eye, zero + 1, eye)
+        tensor(1.)
+    """
+    batch = _checked_batch(mu_p, Sigma_p, mu_q, Sigma_q)
+    dtype = torch.result_type(Sigma_p, Sigma_q)
+    eps = max(torch.finfo(S.dtype).eps for S in (Sigma_p, Sigma_q))
+    shift, p, q = mu_p.double() - mu_q.double(), Sigma_p.double(), Sigma_q.double()
+    (L_p, weak_p), (L_q, weak_q) = _factor(p, eps), _factor(q, eps)
+    if not (weak_p.any() or weak_q.any()):
+        return _kl_of_factors(shift, L_p, L_q).to(dtype)
+    n = shift.shape[-1]
+    cases = zip(
+        shift.expand(*batch, n).reshape(-1, n),
+        p.expand(*batch, n, n).reshape(-1, n, n),
+        q.expand(*batch, n, n).reshape(-1, n, n),
+        (weak_p | weak_q).expand(batch).flatten().tolist(),
+        strict=True,
+    )
+    values = [
+        _kl_on_support(d, p, q, eps)
+        if weak
+        else _kl_of_factors(d, cholesky(p), cholesky(q))
+        for d, p, q, weak in cases
+    ]
+    return torch.stack(values).view(batch).to(dtype)
+
+
+def _checked_batch(
+    mu_p: Tensor, Sigma_p: Tensor, mu_q: Tensor, Sigma_q: Tensor
+) -> torch.Size:
+    given = mu_p, Sigma_p, mu_q, Sigma_q
+    if not all(isinstance(x, Tensor) for x in given):
+        raise InputError("The means and covariances must be dense tensors.")
+    if not (Sigma_p.is_floating_point() and Sigma_q.is_floating_point()):
+        raise InputError("The covariances must hold floating-point numbers.")
+    if not (mu_p.isfinite().all() and mu_q.isfinite().all()):
+        raise InputError("A mean holds NaN or infinity.")
+    n = mu_p.shape[-1:]
+    if n and mu_q.shape[-1:] == n and Sigma_p.shape[-2:] == Sigma_q.shape[-2:] == n * 2:
+        batches = (
+            mu_p.shape[:-1],
+            Sigma_p.shape[:-2],
+            mu_q.shape[:-1],
+            Sigma_q.shape[:-2],
+        )
+        with suppress(RuntimeError):
+            return torch.broadcast_shapes(*batches)
+    raise InputError(
+        "The means must be ... x n and the covariances ... x n x n, with batch shapes "
+        f"that broadcast, but the shapes are {[tuple(x.shape) for x in given]}."
+    )
+
+
+def _factor(Sigma: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Lower factors, and which of the matrices may be singular."""
+    L, failed = torch.linalg.cholesky_ex(Sigma.mT)
+    sound = diagonal(L).square() > eps**0.5 * diagonal(Sigma)
+    return L, (failed > 0) | ~sound.all(-1)
+
+
+def _kl_of_factors(shift: Tensor, L_p: Tensor, L_q: Tensor) -> Tensor:
+    """The divergence as a sum of terms that are each zero for p = q."""
+    ratio = diagonal(L_p) / diagonal(L_q)
+    total = 2 * (ratio - 1 - ratio.log()).clamp_min(0).sum(-1)
+    total = total + whiten(L_q, shift[..., None]).square().sum((-2, -1))
+    return (total + _squared_norm_of_solve(L_q, L_p)) / 2
+
+
+def _squared_norm_of_solve(L_q: Tensor, L_p: Tensor) -> Tensor:
+    """`|L_q^-1 (L_p - L_q)|^2`, skipping the zeros above the diagonal."""
+    half = L_q.shape[-1] // 2 if L_q.shape[-1] > 2 * BLOCK else None
+    if half is None:
+        return whiten(L_q, L_p - L_q).square().sum((-2, -1))
+    left = whiten(L_q, L_p[..., :half] - L_q[..., :half]).square().sum((-2, -1))
+    return left + _squared_norm_of_solve(L_q[..., half:, half:], L_p[..., half:, half:])
+
+
+def _kl_on_support(shift: Tensor, p: Tensor, q: Tensor, eps: float) -> Tensor:
+    """The divergence of one pair, within the subspace that either of them spans."""
+    if not (p.isfinite().all() and q.isfinite().all()):
+        raise InputError("A covariance matrix holds NaN or infinity.")
+    tolerance = eps + 4 * len(p) ** 0.5 * torch.finfo(p.dtype).eps
+    spread = (diagonal(p) + diagonal(q)).detach().abs().sqrt()
+    spread = torch.where(spread > 0, spread, 1)
+    shift, p, q = shift / spread, *(S / spread / spread[:, None] for S in (p, q))
+    with torch.no_grad():
+        spectra = [torch.linalg.eigvalsh(S) for S in (p, q)]
+        if any(values[0] < -(eps**0.5) * values[-1] for values in spectra):
+            raise InputError("A covariance matrix is not positive semi-definite.")
+        top_p, top_q = (values[-1].clamp_min(1e-300) for values in spectra)
+        values, vectors = torch.linalg.eigh(p / top_p + q / top_q)
+        spanned = values > 8 * tolerance
+        outside = (shift @ vectors[:, ~spanned]).norm()
+    basis = vectors[:, spanned]
+    if outside > tolerance**0.5 * (top_q.sqrt() + 10 * shift.norm()):
+        return shift.new_tensor(math.inf)
+    shift, p, q = shift @ basis, basis.T @ p @ basis, basis.T @ q @ basis
+    for S, top in (p, top_p), (q, top_q):
+        if (torch.linalg.eigvalsh(S.detach()) <= tolerance * top).any():
+            return shift.new_tensor(math.inf)
+    return _kl_of_factors(shift, cholesky(p), cholesky(q))

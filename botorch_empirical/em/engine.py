@@ -2,56 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-from numbers import Integral, Real
+from collections.abc import Iterator
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 from botorch_empirical.em.base import Moments
 from botorch_empirical.em.container import Convergence
+from botorch_empirical.em.low_rank import LowRankMoments, low_rank_steps, suits_low_rank
+from botorch_empirical.em.nested import GridLayout
+from botorch_empirical.em.options import EMOptions
 from botorch_empirical.em.statistics import Layout, Statistics, Weights
-from botorch_empirical.errors import InputError
-from botorch_empirical.gaussian import cholesky
+from botorch_empirical.gaussian import LOG_2PI, cholesky
 
-
-@dataclass(frozen=True)
-class EMOptions:
-    """The options of `pretrain_em_prior` that steer the loop, checked once."""
-
-    num_em_iterations: int = 16
-    use_mean_prior: bool = False
-    use_covar_prior: bool = False
-    iw_nu: float | None = None
-    em_convergence_tol: float | None = 1e-6
-    init_mode: str = "kernel"
-    covariance_shrinkage: float = 0.0
-
-    def __post_init__(self) -> None:
-        check_count("num_em_iterations", self.num_em_iterations, least=0)
-        check_number("covariance_shrinkage", self.covariance_shrinkage, most=1)
-        for name in ("iw_nu", "em_convergence_tol"):
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name))
-        if self.init_mode not in ("kernel", "naive"):
-            raise InputError(
-                f"init_mode must be 'kernel' or 'naive', not {self.init_mode!r}."
-            )
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be an integer from {least} up, not {value!r}.")
-
-
-def check_number(name: str, value: object, most: float = math.inf) -> float:
-    """The value of an option that must be one finite number from 0 to `most`."""
-    number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
-    if isinstance(number, Real) and 0 <= float(number) <= min(most, 1e300):
-        return float(number)
-    allowed = "finite and not negative" if most == math.inf else f"from 0 to {most}"
-    raise InputError(f"{name} must be one number, {allowed}, not {value!r}.")
+Estimate = Moments | LowRankMoments
 
 
 def run_em(
@@ -70,22 +35,44 @@ def run_em(
         weights: How much each of the `K` tasks counts; 0 holds a task out.
         history: A list that receives the result of each step.
     """
-    moments = start or initial_moments(layout.base, options.init_mode)
-    count = moments.mu.new_ones(len(layout.sizes)) if weights is None else weights
-    both, observations = Weights(count, count), (count * layout.sizes).sum()
-    objective, converged, tolerance = [], False, options.em_convergence_tol
-    while len(objective) < options.num_em_iterations and not converged:
-        statistics = layout.expect(moments, both)
-        log_likelihood = count @ statistics.distances.log_likelihood(layout.sizes)
-        objective.append(log_likelihood.detach() / observations)
-        updated = maximize(moments, statistics, both, layout.base, options)
-        converged = tolerance is not None and _change(moments, updated) < tolerance
-        moments = updated
+    count = layout.Z.new_ones(len(layout.sizes)) if weights is None else weights
+    steps: Iterator[tuple[Estimate, Tensor]]
+    if (
+        isinstance(layout, GridLayout)
+        and not start
+        and suits_low_rank(layout, options, count)
+    ):
+        steps = low_rank_steps(layout, options, count)
+    else:
+        steps = dense_steps(layout, options, start, count)
+    estimate: Estimate = start or initial_moments(layout.base, options.init_mode)
+    deviances, converged = [], False
+    for updated, deviance in islice(steps, options.num_em_iterations):
+        deviances.append(deviance.detach())
+        converged = _settled(estimate, updated, options.em_convergence_tol)
+        estimate = updated
         if history is not None:
             history.append(
-                (moments.mu.detach().clone(), moments.Sigma.detach().clone())
+                (updated.mu.detach().clone(), updated.Sigma.detach().clone())
             )
-    return moments, Convergence(converged, tuple(map(float, objective)))
+        if converged:
+            break
+    observations = float((count.detach() * layout.sizes).sum())
+    objective = tuple(-(float(d) / observations + LOG_2PI) / 2 for d in deviances)
+    return Moments(estimate.mu, estimate.Sigma), Convergence(converged, objective)
+
+
+def dense_steps(
+    layout: Layout, options: EMOptions, start: Moments | None, count: Tensor
+) -> Iterator[tuple[Moments, Tensor]]:
+    """Each step's result, with the deviance at its start."""
+    moments = start or initial_moments(layout.base, options.init_mode)
+    weights = Weights(count, count)
+    expect = layout.e_step(weights)
+    while True:
+        statistics = expect(moments)
+        moments = maximize(moments, statistics, weights, layout.base, options)
+        yield moments, statistics.deviance
 
 
 def initial_moments(base: Moments, init_mode: str) -> Moments:
@@ -101,16 +88,19 @@ def maximize(
     base: Moments,
     options: EMOptions,
 ) -> Moments:
-    """The M-step."""
+    """The M-step. After a naive start, the two priors take I in place of k(Z, Z)."""
     count, pull = weights.count.sum(), weights.pull.sum()
     delta = statistics.shift / pull
     mu, centring = current.mu + delta, -pull * delta
     scatter = statistics.scatter.addr(centring, delta)
+    centre = Moments(base.mu, initial_moments(base, options.init_mode).Sigma)
     if options.use_mean_prior:
-        mu, average = mean_prior(mu, current.Sigma / pull, base), mu
+        mu, average = mean_prior(mu, current.Sigma / pull, centre), mu
         scatter = scatter.addr(pull * (mu - average), mu - average)
     if options.use_covar_prior:
-        Sigma = inverse_wishart(scatter, count, base.Sigma, options.iw_nu)
+        Sigma = inverse_wishart(
+            scatter, count, centre.Sigma, options.prior_strength(len(mu))
+        )
     else:
         Sigma = scatter / count
     if options.covariance_shrinkage:
@@ -126,16 +116,9 @@ def mean_prior(average: Tensor, covariance: Tensor, base: Moments) -> Tensor:
 
 
 def inverse_wishart(
-    scatter: Tensor, count: Tensor, K: Tensor, nu: float | None
+    scatter: Tensor, count: Tensor, K: Tensor, strength: float
 ) -> Tensor:
     """The most probable covariance under an inverse-Wishart prior with mode `K`."""
-    M = len(K)
-    if nu is not None and nu <= M - 1:
-        raise InputError(
-            f"iw_nu must exceed {M - 1}, the number of reference points less one, "
-            f"but it is {nu}."
-        )
-    strength = (M + 2 if nu is None else nu) + M + 1
     return (scatter + strength * K) / (count + strength)
 
 
@@ -145,12 +128,14 @@ def shrink(Sigma: Tensor, K: Tensor, amount: float) -> Tensor:
 
 
 @torch.no_grad()
-def _change(old: Moments, new: Moments) -> float:
-    """The largest move of any entry.
+def _settled(old: Estimate, new: Estimate, tolerance: float | None) -> bool:
+    """Whether no entry moved by as much as the tolerance.
 
     Outcomes that spread by less than 0.1 are scaled up to that first, so that small
     units do not pass for convergence.
     """
+    if tolerance is None or (moved := (new.mu - old.mu).abs().max()) >= tolerance:
+        return False
     unit = (10 * new.Sigma.diagonal().max().sqrt()).clamp_max(1)
-    mean = (new.mu - old.mu).abs().max() / unit
-    return float(mean.maximum((new.Sigma - old.Sigma).abs_().max() / unit**2))
+    moved = max(moved / unit, (new.Sigma - old.Sigma).abs_().max() / unit**2)
+    return bool(moved < tolerance)

@@ -8,7 +8,7 @@ kernel, plus the observation noise. Each task is whitened by R once.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from botorch_empirical.em.base import Moments, gram
 from botorch_empirical.em.ragged import row_noise
 from botorch_empirical.em.statistics import (
     Distances,
+    Layout,
     Statistics,
     Weights,
     in_task_order,
@@ -32,6 +33,7 @@ from botorch_empirical.gaussian import (
     diagonal,
     interpolation_root,
     log_det,
+    symmetric_product,
     whiten,
 )
 
@@ -83,27 +85,11 @@ class Long(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class InducingLayout:
+class InducingLayout(Layout):
     tasks: Tasks
     mean: Mean
     kernel: Kernel
-    Z: Tensor
-    noise: Tensor | float
-
-    @property
-    def sizes(self) -> Tensor:
-        return self.tasks.sizes
-
-    @cached_property
-    def root(self) -> Tensor:
-        return interpolation_root(gram(self.kernel, self.Z))
-
-    @cached_property
-    def base(self) -> Moments:
-        return Moments(self.mean(self.Z), self.root @ self.root.T)
-
-    def with_noise(self, noise: Tensor | float) -> InducingLayout:
-        return replace(self, noise=noise)
+    root: Tensor  # L
 
     def distances(self, moments: Moments) -> Distances:
         solved = self._solved(self.whitened(moments))
@@ -114,27 +100,30 @@ class InducingLayout:
         v = self.whitened(moments)
         a, shift = torch.zeros_like(v.mu), torch.zeros_like(v.mu)
         P, scatter = torch.zeros_like(v.Sigma), torch.zeros_like(v.Sigma)
-        tasks, parts = [], []
+        deviance = a.new_zeros(())
         for batch, L, white, distances in self._solved(v):
-            count, pull = weights.count[batch.task], weights.pull[batch.task]
+            count, pull = these = weights.of(batch.task)
             if isinstance(batch, Short):
                 B = whiten(L, batch.A)
                 alpha = (white.mT @ B)[:, 0]
                 counted = (B * count[:, None, None]).flatten(0, 1)
                 a = a + pull @ alpha
-                P = P + (alpha.T * pull) @ alpha - counted.T @ B.flatten(0, 1)
+                P = (
+                    P
+                    + (alpha.T * pull) @ alpha
+                    - symmetric_product(counted.T, B.flatten(0, 1))
+                )
             else:
                 d = torch.linalg.solve_triangular(L.mT, white, upper=True)[..., 0]
                 C = torch.tensordot(count, torch.cholesky_inverse(L).mT, 1)
                 shift, scatter = shift + pull @ d, scatter + C + (d.T * pull) @ d
-            tasks.append(batch.task)
-            parts.append(distances)
+            deviance += these.deviance(distances)
         short = weights.count[self.sizes <= len(self.Z)]
         if len(short):
             sums = posterior_sums(v.Sigma, a, P, short.sum())
             shift, scatter = shift + sums[0], scatter + sums[1]
-        scatter = self.root @ scatter @ self.root.T
-        return Statistics(self.root @ shift, scatter, in_task_order(tasks, parts))
+        scatter = symmetric_product(self.root @ scatter, self.root.T)
+        return Statistics(self.root @ shift, scatter, deviance)
 
     def whitened(self, moments: Moments) -> Moments:
         """The moments of v."""
@@ -196,8 +185,16 @@ class InducingLayout:
         """`R^-1/2` times the features and the residuals, and `log det R`."""
         X, Yvar = self.tasks.X[rows], self.tasks.Yvar
         features = self.features(X)
-        R = torch.baddbmm(gram(self.kernel, X), features, features.mT, alpha=-1)
+        R = gram(self.kernel, X).baddbmm(features, features.mT, alpha=-1)
         diagonal(R).add_(row_noise(None if Yvar is None else Yvar[rows, 0], self.noise))
         L = cholesky(R)
         residual = self.tasks.y[rows] - self.mean(X)
         return whiten(L, features), whiten(L, residual[..., None]), log_det(L)
+
+
+def inducing_layout(
+    tasks: Tasks, mean: Mean, kernel: Kernel, Z: Tensor, noise: Tensor | float
+) -> InducingLayout:
+    root = interpolation_root(gram(kernel, Z))
+    base = Moments(mean(Z).clone(), symmetric_product(root, root.T))
+    return InducingLayout(Z, base, tasks.sizes, noise, tasks, mean, kernel, root)

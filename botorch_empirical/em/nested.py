@@ -2,60 +2,100 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.em.base import Moments
 from botorch_empirical.em.statistics import (
     Distances,
+    Layout,
     Statistics,
     Weights,
     posterior_sums,
 )
-from botorch_empirical.gaussian import add_diagonal, cholesky, diagonal, whiten
+from botorch_empirical.gaussian import add_diagonal, cholesky, diagonal, log_det, whiten
 
 CACHE_ELEMENTS = 2**17
+MAX_SUMMARY_STEPS = 128  # a summary holds M^3 numbers
 
 
 @dataclass(frozen=True, eq=False)
-class PrefixLayout:
+class PrefixLayout(Layout):
     """Task i holds the first `sizes[i]` points of `Z[order]`; `Y` is `K x M`.
 
     The factor of a leading block is the leading block of the factor, so whitening
     a padded row and cutting off its end whitens the task.
     """
 
-    Z: Tensor
-    base: Moments
-    sizes: Tensor
-    noise: Tensor | float
     order: Tensor
     Y: Tensor
 
-    def with_noise(self, noise: Tensor | float) -> PrefixLayout:
-        return replace(self, noise=noise)
-
     def distances(self, moments: Moments) -> Distances:
         L = self._factor(moments.Sigma)
-        whites = self._whitened(moments.mu, L)
-        return self._distances([white.square().sum(-1) for _, white in whites], L)
+        squares = [white.square().sum(-1) for _, white in self._whitened(moments.mu, L)]
+        log_dets = 2 * diagonal(L).log().cumsum(0)
+        return Distances(torch.cat(squares), log_dets[self.sizes - 1])
 
     def expect(self, moments: Moments, weights: Weights) -> Statistics:
-        L, M = self._factor(moments.Sigma), len(self.Z)
-        ending = L.new_zeros(M).index_add(0, self.sizes - 1, weights.count)
-        reaching = ending.flip(0).cumsum(0).flip(0)
-        a, P, squares = L.new_zeros(M), torch.diag(-reaching), []
+        L = self._factor(moments.Sigma)
+        a, outer = torch.zeros_like(moments.mu), torch.zeros_like(moments.Sigma)
         for rows, white in self._whitened(moments.mu, L):
             pulled = white * weights.pull[rows, None]
-            a, P = a + pulled.sum(0), torch.addmm(P, pulled.T, white)
-            squares.append(torch.linalg.vector_norm(white, dim=-1).square())
-        gain = whiten(L, moments.Sigma[self.order])
-        shift, scatter = posterior_sums(moments.Sigma, a, P, reaching[0], gain)
-        return Statistics(shift, scatter, self._distances(squares, L))
+            a, outer = a + pulled.sum(0), outer.addmm(pulled.T, white)
+        return self._statistics(moments.Sigma, L, a, outer, self._reaching(weights))
+
+    def e_step(self, weights: Weights) -> Callable[[Moments], Statistics]:
+        """Summarise many short curves once, so that no step depends on K.
+
+        Entry (j, k <= j) of the whitened sums involves just the curves that reach
+        step j, and so follows from their first two moments.
+        """
+        K, M = self.Y.shape
+        if min(MAX_SUMMARY_STEPS, K // 4) < M:
+            return super().e_step(weights)
+        reaching = self._reaching(weights)
+        centre = weights.count @ self.Y / reaching.clamp_min(1e-300)
+        summary = self._summary(weights.pull, centre)
+
+        def expect(moments: Moments) -> Statistics:
+            L = self._factor(moments.Sigma)
+            offset = (centre - moments.mu[self.order])[:, None]
+            whitener = whiten(L, torch.cat([offset, torch.diag(L.new_ones(M))], 1))
+            sums = (whitener[:, None] @ summary)[:, 0]
+            lower = (sums @ whitener.T).tril()
+            outer = lower + lower.tril(-1).T
+            return self._statistics(moments.Sigma, L, sums[:, 0], outer, reaching)
+
+        return expect
+
+    def _summary(self, pull: Tensor, centre: Tensor) -> Tensor:
+        """For each step, the sum of `[1, y] [1, y]^T` over the curves that reach it."""
+        M = len(self.Z)
+        ending = self.Y.new_zeros(M, M + 1, M + 1)
+        counts = torch.bincount(self.sizes - 1).tolist()
+        for j, tasks in enumerate(self.sizes.argsort().split(counts)):
+            for rows in tasks.split(CACHE_ELEMENTS // M):
+                z = pad(self.Y.index_select(0, rows) - centre, (1, 0), value=1.0)
+                ending[j].addmm_(z.T * pull[rows], z)
+        return ending.flip(0).cumsum(0).flip(0)
+
+    def _reaching(self, weights: Weights) -> Tensor:
+        """The weight of the curves that reach each step."""
+        ending = torch.bincount(self.sizes - 1, weights.count.detach())
+        return ending.flip(0).cumsum(0).flip(0)
+
+    def _statistics(
+        self, Sigma: Tensor, L: Tensor, a: Tensor, outer: Tensor, reaching: Tensor
+    ) -> Statistics:
+        P, gain = add_diagonal(outer, -reaching), whiten(L, Sigma[self.order])
+        deviance = outer.trace() + 2 * reaching @ diagonal(L).log()
+        return Statistics(*posterior_sums(Sigma, a, P, reaching[0], gain), deviance)
 
     def _factor(self, Sigma: Tensor) -> Tensor:
         return cholesky(add_diagonal(Sigma[self.order][:, self.order], self.noise))
@@ -68,13 +108,14 @@ class PrefixLayout:
             white = whiten(L, (self.Y[rows] - mu[self.order]).T).T
             yield rows, white * (steps < self.sizes[rows, None])
 
-    def _distances(self, squares: list[Tensor], L: Tensor) -> Distances:
-        log_dets = 2 * diagonal(L).log().cumsum(0)
-        return Distances(torch.cat(squares), log_dets[self.sizes - 1])
-
 
 class GridLayout(PrefixLayout):
     """Every task holds all of Z, so its posterior covariance is `s I - s^2 S^-1`."""
+
+    @cached_property
+    def spectrum(self) -> tuple[Tensor, Tensor]:
+        """The eigenvalues and eigenvectors of `k(Z, Z)`."""
+        return torch.linalg.eigh(self.base.Sigma.T)
 
     def expect(self, moments: Moments, weights: Weights) -> Statistics:
         s, L = self.noise, self._factor(moments.Sigma)
@@ -83,10 +124,10 @@ class GridLayout(PrefixLayout):
         alpha = residual @ inverse
         d = residual - s * alpha
         count = weights.count.sum()
-        scatter = ((weights.pull[:, None] * d).T @ d).addcmul_(inverse, -count * s**2)
+        scatter = ((d.T * weights.pull) @ d).addcmul_(inverse, -count * s**2)
         diagonal(scatter).add_(count * s)
-        distances = self._distances([(alpha * residual).sum(-1)], L)
-        return Statistics(weights.pull @ d, scatter, distances)
+        deviance = weights.deviance(Distances((alpha * residual).sum(-1), log_det(L)))
+        return Statistics(weights.pull @ d, scatter, deviance)
 
     def _factor(self, Sigma: Tensor) -> Tensor:
         return cholesky(add_diagonal(Sigma, self.noise))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from botorch_empirical.em.base import Moments
 from botorch_empirical.em.points import hash_rows
 from botorch_empirical.em.statistics import (
     Distances,
+    Layout,
     Statistics,
     Weights,
     in_task_order,
@@ -36,15 +37,8 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class RaggedLayout:
-    Z: Tensor
-    base: Moments
-    sizes: Tensor
-    noise: Tensor | float
+class RaggedLayout(Layout):
     batches: list[Batch]
-
-    def with_noise(self, noise: Tensor | float) -> RaggedLayout:
-        return replace(self, noise=noise)
 
     def distances(self, moments: Moments) -> Distances:
         parts = []
@@ -56,22 +50,22 @@ class RaggedLayout:
 
     def expect(self, moments: Moments, weights: Weights) -> Statistics:
         (mu, Sigma), M = moments, len(self.Z)
-        a, P, parts = mu.new_zeros(M), mu.new_zeros(M * M), []
+        a, P, deviance = mu.new_zeros(M), mu.new_zeros(M * M), mu.new_zeros(())
         for batch in self.batches:
             pairs = batch.pairs(M)
             L = self._factor(batch, Sigma.take(pairs))
             inverse = torch.cholesky_inverse(L).mT
             residual = batch.y - mu[batch.index][:, None]
             alpha = residual @ inverse
-            pulled = weights.pull[batch.task, None] * alpha
-            count = weights.count[batch.task].sum(-1)[:, None, None]
+            these = weights.of(batch.task)
+            pulled = these.pull[..., None] * alpha
+            count = these.count.sum(-1)[:, None, None]
             score = (inverse * -count).baddbmm_(pulled.mT, alpha)
             a.scatter_add_(0, batch.index.flatten(), pulled.sum(1).flatten())
             P.scatter_add_(0, pairs.flatten(), score.flatten())
-            parts.append(_distances((alpha * residual).sum(-1), L))
+            deviance += these.deviance(_distances((alpha * residual).sum(-1), L))
         shift, scatter = posterior_sums(Sigma, a, P.view(M, M), weights.count.sum())
-        distances = in_task_order([batch.task for batch in self.batches], parts)
-        return Statistics(shift, scatter, distances)
+        return Statistics(shift, scatter, deviance)
 
     def _factor(self, batch: Batch, S: Tensor) -> Tensor:
         diagonal(S).add_(row_noise(batch.Yvar, self.noise))

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from botorch_empirical.em.base import Moments
-from botorch_empirical.gaussian import LOG_2PI
+from botorch_empirical.gaussian import LOG_2PI, symmetric_product
 
 
 class Distances(NamedTuple):
@@ -33,6 +37,14 @@ class Weights(NamedTuple):
     count: Tensor
     pull: Tensor
 
+    def of(self, task: Tensor) -> Weights:
+        return Weights(self.count[task], self.pull[task])
+
+    def deviance(self, distances: Distances) -> Tensor:
+        return (
+            self.count * distances.log_det + self.pull * distances.mahalanobis
+        ).sum()
+
 
 class Statistics(NamedTuple):
     """Sums over the tasks' posteriors `N(mu + d_i, C_i)` at the reference points.
@@ -40,37 +52,44 @@ class Statistics(NamedTuple):
     Attributes:
         shift: `sum_i pull_i d_i`.
         scatter: `sum_i count_i C_i + pull_i d_i d_i^T`.
-        distances: How well the current estimates explain each task.
+        deviance: `sum_i count_i log det S_i + pull_i r_i^T S_i^-1 r_i`.
     """
 
     shift: Tensor
     scatter: Tensor
-    distances: Distances
+    deviance: Tensor
 
 
-class Layout(Protocol):
-    """A history arranged once, so that each E-step is a few dense products."""
+@dataclass(frozen=True, eq=False)
+class Layout(ABC):
+    """A history arranged once, so that each E-step is a few dense products.
 
-    @property
-    def Z(self) -> Tensor:
-        """The `M x d` reference points."""
+    Attributes:
+        Z: The `M x d` reference points.
+        base: `m(Z)` and `k(Z, Z)`.
+        sizes: The `K` row counts.
+        noise: The noise variance of rows without `Yvar`.
+    """
 
-    @property
-    def base(self) -> Moments:
-        """`m(Z)` and `k(Z, Z)`."""
+    Z: Tensor
+    base: Moments
+    sizes: Tensor
+    noise: Tensor | float
 
-    @property
-    def sizes(self) -> Tensor:
-        """The `K` row counts."""
+    def with_noise(self, noise: Tensor | float) -> Self:
+        return replace(self, noise=noise)
 
-    def with_noise(self, noise: Tensor | float) -> Layout:
-        """The same history under another noise variance."""
-
+    @abstractmethod
     def distances(self, moments: Moments) -> Distances:
         """How well `moments` explain each task."""
 
+    @abstractmethod
     def expect(self, moments: Moments, weights: Weights) -> Statistics:
-        """The E-step."""
+        """One E-step."""
+
+    def e_step(self, weights: Weights) -> Callable[[Moments], Statistics]:
+        """`expect` for many steps with the same weights, which may share work."""
+        return partial(self.expect, weights=weights)
 
 
 def posterior_sums(
@@ -81,7 +100,7 @@ def posterior_sums(
     For sums taken in whitened coordinates, `gain` is `L^-1 Sigma`.
     """
     gain = Sigma if gain is None else gain
-    return a @ gain, torch.addmm(count * Sigma, gain.T, P @ gain)
+    return a @ gain, symmetric_product(gain.T, P @ gain).addcmul_(Sigma, count)
 
 
 def in_task_order(tasks: list[Tensor], parts: list[Distances]) -> Distances:

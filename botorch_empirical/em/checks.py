@@ -1,0 +1,48 @@
+"""Checks of the modules and points that users give to the estimators."""
+
+from __future__ import annotations
+
+from gpytorch.kernels import Kernel, ScaleKernel
+from gpytorch.means import Mean
+from torch import Tensor
+
+from botorch_empirical.errors import InputError
+
+
+def check_modules(mean: Mean, kernel: Kernel, X: Tensor) -> None:
+    """Refuse modules that cannot describe one task at the `n x d` inputs `X`."""
+    for name, module, kind in (
+        ("mean_module", mean, Mean),
+        ("covar_module", kernel, Kernel),
+    ):
+        if not isinstance(module, kind):
+            raise InputError(
+                f"{name} must be a GPyTorch {kind.__name__}, "
+                f"not {type(module).__name__}."
+            )
+        if shape := getattr(module, "batch_shape", None):
+            raise InputError(
+                f"Tasks share {name}, so it cannot have batch shape {tuple(shape)}."
+            )
+    inner = kernel
+    while type(inner) is ScaleKernel:
+        inner = inner.base_kernel
+    columns = inner.ard_num_dims if inner.active_dims is None else None
+    if columns not in (None, X.shape[-1]):
+        raise InputError(
+            f"covar_module has ard_num_dims={columns}, but X has {X.shape[-1]} columns."
+        )
+
+
+def check_points(
+    Z: Tensor | None, X: Tensor, name: str = "inducing_points"
+) -> Tensor | None:
+    """A copy of the `M x d` points `Z` with the dtype and device of `X`."""
+    if Z is None:
+        return None
+    if not isinstance(Z, Tensor) or Z.shape[1:] != X.shape[1:] or len(Z) == 0:
+        found = tuple(Z.shape) if isinstance(Z, Tensor) else type(Z).__name__
+        raise InputError(f"{name} must be an M x {X.shape[1]} tensor, not {found}.")
+    if not Z.isfinite().all():
+        raise InputError(f"{name} holds NaN or infinity.")
+    return Z.detach().to(X, copy=True)

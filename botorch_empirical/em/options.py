@@ -1,0 +1,60 @@
+"""The options that steer EM, and checks for single numbers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from torch import Tensor
+
+from botorch_empirical.errors import InputError
+
+
+@dataclass(frozen=True)
+class EMOptions:
+    """The options of `pretrain_em_prior` that steer the loop, checked once."""
+
+    num_em_iterations: int = 16
+    use_mean_prior: bool = False
+    use_covar_prior: bool = False
+    iw_nu: float | None = None
+    em_convergence_tol: float | None = 1e-6
+    init_mode: str = "kernel"
+    covariance_shrinkage: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_count("num_em_iterations", self.num_em_iterations, least=0)
+        check_number("covariance_shrinkage", self.covariance_shrinkage, most=1)
+        for name in ("iw_nu", "em_convergence_tol"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name))
+        if self.init_mode not in ("kernel", "naive"):
+            raise InputError(
+                f"init_mode must be 'kernel' or 'naive', not {self.init_mode!r}."
+            )
+
+    def prior_strength(self, M: int) -> float:
+        """The weight, in tasks, of the inverse-Wishart prior on M points."""
+        if not self.use_covar_prior:
+            return 0.0
+        if self.iw_nu is not None and self.iw_nu <= M - 1:
+            raise InputError(
+                f"iw_nu must exceed {M - 1}, the number of reference points less one, "
+                f"but it is {self.iw_nu}."
+            )
+        return (M + 2 if self.iw_nu is None else self.iw_nu) + M + 1
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be an integer from {least} up, not {value!r}.")
+
+
+def check_number(name: str, value: object, most: float = math.inf) -> float:
+    """The value of an option that must be one finite number from 0 to `most`."""
+    number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    if isinstance(number, Real) and 0 <= float(number) <= min(most, 1e300):
+        return float(number)
+    allowed = "finite and not negative" if most == math.inf else f"from 0 to {most}"
+    raise InputError(f"{name} must be one number, {allowed}, not {value!r}.")

@@ -1,0 +1,64 @@
+"""An EM estimate carried from its reference points to held-out points."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
+from torch import Tensor
+
+from botorch_empirical.em.base import Moments, gram
+from botorch_empirical.em.inducing import InducingLayout
+from botorch_empirical.em.points import distinct_rows
+from botorch_empirical.em.statistics import Layout
+from botorch_empirical.gaussian import interpolation_root
+
+
+class Prediction(NamedTuple):
+    """The prior at b sets of n points. Its covariance is `learned + residual`."""
+
+    mean: Tensor  # b x n
+    learned: Tensor  # b x n x n, from Sigma
+    explained: Tensor  # from k(Z, Z)
+    residual: Tensor  # what Z leaves of the base kernel
+    scale: Tensor  # tr Sigma / tr k(Z, Z)
+
+    def shrunk(self, learned: Tensor | float, explained: Tensor | float) -> Tensor:
+        """The covariance if Sigma were a weighted sum of itself and `k(Z, Z)`."""
+        return self.residual + learned * self.learned + explained * self.explained
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """How the values at a layout's Z carry over to b sets of n other points."""
+
+    base: Moments
+    W: Tensor  # b x n x M
+    mean: Tensor
+    explained: Tensor
+    residual: Tensor
+
+    def predict(self, moments: Moments) -> Prediction:
+        return Prediction(
+            self.mean + self.W @ (moments.mu - self.base.mu),
+            self.W @ moments.Sigma @ self.W.mT,
+            self.explained,
+            self.residual,
+            moments.Sigma.trace() / self.base.Sigma.trace(),
+        )
+
+
+def make_probe(layout: Layout, X: Tensor, mean: Mean, kernel: Kernel) -> Probe:
+    Z, flat = layout.Z, X.flatten(0, 1)
+    root = interpolation_root(gram(kernel, Z))
+    W = torch.cholesky_solve(gram(kernel, Z, flat), root).T.contiguous()
+    if not isinstance(layout, InducingLayout):  # select exactly, despite any jitter
+        index = distinct_rows(torch.cat([Z, flat]))[1]
+        same = index[len(Z) :, None] == index[: len(Z)]
+        W = torch.where(same.any(-1, keepdim=True), same.to(W), W)
+    W = W.view(*X.shape[:2], -1)
+    explained = W @ layout.base.Sigma @ W.mT
+    return Probe(layout.base, W, mean(X), explained, gram(kernel, X) - explained)
