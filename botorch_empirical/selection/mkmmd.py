@@ -13,7 +13,7 @@ from botorch_empirical.errors import InputError
 from botorch_empirical.selection.pairwise import (
     Bandwidths,
     KernelSums,
-    squared_distances,
+    lift,
     tiles,
 )
 
@@ -178,13 +178,13 @@ def quadratic_moments(
     """The mean and covariance of `h` over all pairs of two samples of equal size."""
     k, n = len(bandwidths), len(X)
     sums = X.new_zeros(k + 1, k + 1, dtype=torch.float64)
+    left, right = lift(torch.stack([X, Y]))
+    left, right = left[[0, 1, 0, 1]], right[[0, 1, 1, 0]]  # xx', yy', xy', yx'
     signs = X.new_tensor([1, 1, -1, -1])
     for i, j, count in tiles(X, shrink=2):
-        blocks = (X[i], X[j]), (Y[i], Y[j]), (X[i], Y[j]), (Y[i], X[j])
-        distances = torch.stack([squared_distances(*block) for block in blocks])
+        distances = left[:, i] @ right[:, j].mT
         if i == j:
-            diagonals = distances.diagonal(dim1=1, dim2=2)
-            diagonals[: 4 if unbiased else 2] = 0
+            distances.diagonal(dim1=1, dim2=2)[: 4 if unbiased else 2] = 0
         h = X.new_empty(k + 1, distances[0].numel())
         h[k] = 1  # so that one product gives both moments
         for index, K in bandwidths.kernels(distances.flatten(1)):

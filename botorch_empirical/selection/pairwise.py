@@ -56,10 +56,14 @@ class Bandwidths:
         return total
 
 
-def squared_distances(A: Tensor, B: Tensor) -> Tensor:
-    """`n x m` squared distances. Accurate only for rows centred near the origin."""
-    norms = A.square().sum(-1, keepdim=True) + B.square().sum(-1)
-    return norms.addmm_(A, B.T, alpha=-2)
+def lift(A: Tensor) -> tuple[Tensor, Tensor]:
+    """Left and right forms of `... x n x d` rows, whose products are squared distances.
+
+    They are accurate only for rows that are centred near the origin.
+    """
+    norms = A.square().sum(-1, keepdim=True)
+    ones = torch.ones_like(norms)
+    return torch.cat([A, norms, ones], -1), torch.cat([-2 * A, ones, norms], -1)
 
 
 def tiles(
@@ -86,8 +90,9 @@ def distance_tiles(
     A: Tensor, B: Tensor | None = None
 ) -> Iterator[tuple[slice, slice, int, Tensor]]:
     """`tiles` with their squared distances. A row is infinitely far from itself."""
+    left, right = lift(A) if B is None else (lift(A)[0], lift(B)[1])
     for i, j, count in tiles(A, B):
-        distances = squared_distances(A[i], A[j] if B is None else B[j])
+        distances = left[i] @ right[j].T
         if B is None and i == j:
             distances.fill_diagonal_(math.inf)
         yield i, j, count, distances

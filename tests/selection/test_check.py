@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.known_priors import draw_tasks, gp_prior
 from botorch_empirical import ExperimentDataset, InputError, check_paths, check_prior
-from tests.selection.priors import draw_tasks, gp_prior
 
 
 def rejections(prior, trials, **sizes):

@@ -3,10 +3,10 @@ import pytest
 import torch
 from torch.distributions import MultivariateNormal
 
+from benchmarks.known_priors import covariance, draw_tasks, gp_prior, with_outliers
 from botorch_empirical import ExperimentDataset, InputError, compare_priors
 from botorch_empirical.selection.compare import closed_form_mmd
 from botorch_empirical.selection.sequential import Forecast
-from tests.selection.priors import covariance, draw_tasks, gp_prior, with_outliers
 
 NAMES = ["rbf", "matern12", "matern52", "periodic"]
 

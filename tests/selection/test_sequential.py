@@ -3,16 +3,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from botorch_empirical import ExperimentDataset, InputError
-from botorch_empirical.data.datasets import pack
-from botorch_empirical.selection.candidates import as_candidate
-from tests.selection.priors import (
+from benchmarks.known_priors import (
     NOISE,
     covariance,
     draw_tasks,
     gp_prior,
     with_outliers,
 )
+from botorch_empirical import ExperimentDataset, InputError
+from botorch_empirical.data.datasets import pack
+from botorch_empirical.selection.candidates import as_candidate
 
 
 def naive_steps(task, gate):
