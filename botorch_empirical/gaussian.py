@@ -73,9 +73,9 @@ def log_det(L: Tensor) -> Tensor:
 
 
 def symmetric_product(A: Tensor, B: Tensor) -> Tensor:
-    """`A @ B` for matrices whose product is symmetric, at little over half the cost."""
+    """`A @ B` where that is symmetric. One large product costs little over half."""
     n = len(A)
-    if n < 2 * BLOCK:
+    if A.ndim > 2 or n < 2 * BLOCK:
         return A @ B
     product = A.new_empty(n, n)
     for start in range(0, n, BLOCK):
@@ -91,14 +91,19 @@ def log_density(residual: Tensor, covariance: Tensor) -> Tensor:
     The gradient is in closed form, which is several times cheaper than
     differentiating the factorisation. There are no second derivatives.
     """
-    return _LogDensity.apply(residual, covariance)
+    return _LogDensity.apply(residual[..., None], covariance)
+
+
+def expected_log_density(root: Tensor, covariance: Tensor) -> Tensor:
+    """The mean of `log_density` over residuals of second moment `root root^T`."""
+    return _LogDensity.apply(root, covariance)
 
 
 class _LogDensity(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, residual: Tensor, covariance: Tensor) -> Tensor:  # type: ignore[no-untyped-def]
+    def forward(ctx, root: Tensor, covariance: Tensor) -> Tensor:  # type: ignore[no-untyped-def]
         L = cholesky(covariance)
-        white = whiten(L, residual[..., None])
+        white = whiten(L, root)
         ctx.save_for_backward(L, white)
         distance = white.square().sum((-2, -1))
         return -0.5 * (distance + log_det(L) + L.shape[-1] * LOG_2PI)
@@ -108,8 +113,9 @@ class _LogDensity(torch.autograd.Function):
     def backward(ctx, grad: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[no-untyped-def]
         L, white = ctx.saved_tensors
         alpha = torch.linalg.solve_triangular(L.mT, white, upper=True)
-        score = (alpha * alpha.mT).sub_(torch.cholesky_inverse(L).mT)
-        return -grad[..., None] * alpha[..., 0], score.mul_(grad[..., None, None] / 2)
+        score = symmetric_product(alpha, alpha.mT).sub_(torch.cholesky_inverse(L).mT)
+        grad = grad[..., None, None]
+        return -grad * alpha, score.mul_(grad / 2)
 
 
 def kl_divergence_mvn(

@@ -9,6 +9,7 @@ from gpytorch.means import Mean
 from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.em.options import EMOptions
 from botorch_empirical.storage import Storable, storable
 
 
@@ -51,6 +52,7 @@ class EMPriorContainer(Storable):
         covariance_shrinkage: The shrinkage that was given or chosen.
         convergence: The record of the run.
         datasets: The history, for the marginal likelihood. It is never saved.
+        options: The settings that EM ran with, after tuning. They are not saved.
     """
 
     X_inducing: Tensor
@@ -63,6 +65,7 @@ class EMPriorContainer(Storable):
     covariance_shrinkage: float = 0.0
     convergence: Convergence = field(default_factory=Convergence)
     datasets: Tasks | None = field(default=None, metadata={"saved": False})
+    options: EMOptions | None = field(default=None, metadata={"saved": False})
 
     def __repr__(self) -> str:
         M, d = self.X_inducing.shape

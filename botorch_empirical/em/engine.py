@@ -10,11 +10,12 @@ from torch import Tensor
 
 from botorch_empirical.em.base import Moments
 from botorch_empirical.em.container import Convergence
+from botorch_empirical.em.inducing import InducingLayout
 from botorch_empirical.em.low_rank import LowRankMoments, low_rank_steps, suits_low_rank
 from botorch_empirical.em.nested import GridLayout
 from botorch_empirical.em.options import EMOptions
 from botorch_empirical.em.statistics import Layout, Statistics, Weights
-from botorch_empirical.gaussian import LOG_2PI, cholesky
+from botorch_empirical.gaussian import LOG_2PI, add_diagonal, cholesky
 
 Estimate = Moments | LowRankMoments
 
@@ -45,7 +46,7 @@ def run_em(
         steps = low_rank_steps(layout, options, count)
     else:
         steps = dense_steps(layout, options, start, count)
-    estimate: Estimate = start or initial_moments(layout.base, options.init_mode)
+    estimate: Estimate = start or initial_moments(layout, options)
     deviances, converged = [], False
     for updated, deviance in islice(steps, options.num_em_iterations):
         deviances.append(deviance.detach())
@@ -59,14 +60,17 @@ def run_em(
             break
     observations = float((count.detach() * layout.sizes).sum())
     objective = tuple(-(float(d) / observations + LOG_2PI) / 2 for d in deviances)
-    return Moments(estimate.mu, estimate.Sigma), Convergence(converged, objective)
+    Sigma = estimate.Sigma
+    if options.final_variance is not None:
+        Sigma = Sigma * (options.final_variance / Sigma.diagonal().mean())
+    return Moments(estimate.mu, Sigma), Convergence(converged, objective)
 
 
 def dense_steps(
     layout: Layout, options: EMOptions, start: Moments | None, count: Tensor
 ) -> Iterator[tuple[Moments, Tensor]]:
     """Each step's result, with the deviance at its start."""
-    moments = start or initial_moments(layout.base, options.init_mode)
+    moments = start or initial_moments(layout, options)
     weights = Weights(count, count)
     expect = layout.e_step(weights)
     while True:
@@ -75,10 +79,13 @@ def dense_steps(
         yield moments, statistics.deviance
 
 
-def initial_moments(base: Moments, init_mode: str) -> Moments:
-    if init_mode == "kernel":
-        return base
-    return Moments(torch.zeros_like(base.mu), torch.diag(torch.ones_like(base.mu)))
+def initial_moments(layout: Layout, options: EMOptions) -> Moments:
+    mu, K = layout.base
+    if options.init_mode == "naive":
+        return Moments(torch.zeros_like(mu), torch.diag(torch.ones_like(mu)))
+    if options.nugget and not isinstance(layout, InducingLayout):
+        return Moments(mu, add_diagonal(K, options.nugget))
+    return layout.base
 
 
 def maximize(
@@ -93,7 +100,9 @@ def maximize(
     delta = statistics.shift / pull
     mu, centring = current.mu + delta, -pull * delta
     scatter = statistics.scatter.addr(centring, delta)
-    centre = Moments(base.mu, initial_moments(base, options.init_mode).Sigma)
+    centre = base
+    if options.init_mode == "naive":
+        centre = Moments(base.mu, torch.diag(torch.ones_like(mu)))
     if options.use_mean_prior:
         mu, average = mean_prior(mu, current.Sigma / pull, centre), mu
         scatter = scatter.addr(pull * (mu - average), mu - average)

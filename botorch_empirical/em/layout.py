@@ -10,7 +10,12 @@ from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.em.base import base_moments
 from botorch_empirical.em.inducing import MAX_EXACT_ROWS, inducing_layout
 from botorch_empirical.em.nested import nested_layout
-from botorch_empirical.em.points import distinct_rows, greedy_log_det, sorted_rows
+from botorch_empirical.em.points import (
+    distinct_rows,
+    greedy_log_det,
+    places,
+    sorted_rows,
+)
 from botorch_empirical.em.ragged import ragged_layout
 from botorch_empirical.em.statistics import Layout
 from botorch_empirical.errors import InputError
@@ -35,14 +40,27 @@ def build_layout(
     """
     if inducing_points is not None:
         refuse_too_many(len(inducing_points), "inducing points", "Give fewer.")
-        return inducing_layout(tasks, mean, kernel, inducing_points, noise)
+        Z, index = inducing_points, places(tasks.X, inducing_points)
+        if Z.requires_grad or (index < 0).any():
+            return inducing_layout(tasks, mean, kernel, Z, noise)
+        return _selection_layout(tasks, mean, kernel, Z, index, noise)
     Z, index = distinct_rows(tasks.X)
     shared = len(index) >= 4 * len(Z)
     if interpolate and len(Z) > (MAX_POINTS if shared else MAX_UNSHARED_POINTS):
         Z = greedy_log_det(Z, kernel, DEFAULT_INDUCING_POINTS)
         return inducing_layout(tasks, mean, kernel, Z, noise)
     refuse_too_many(len(Z), "distinct inputs", "Set enable_interpolation=True.")
-    Z, index = sorted_rows(Z, index)
+    return _selection_layout(tasks, mean, kernel, *sorted_rows(Z, index), noise)
+
+
+def _selection_layout(
+    tasks: Tasks,
+    mean: Mean,
+    kernel: Kernel,
+    Z: Tensor,
+    index: Tensor,
+    noise: Tensor | float,
+) -> Layout:
     if tasks.sizes.max() > max(len(Z), MAX_EXACT_ROWS):  # long through repeats
         return inducing_layout(tasks, mean, kernel, Z, noise)
     parts = tasks, Z, index, base_moments(mean, kernel, Z), noise

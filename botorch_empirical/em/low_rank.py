@@ -66,7 +66,7 @@ def low_rank_steps(
     (eigenvalues, Q), s = layout.spectrum, layout.noise
     eigenvalues = eigenvalues.clamp_min(0)
     Y, count = layout.Y[count > 0] @ Q, count[count > 0]
-    m, D, U = layout.base.mu @ Q, eigenvalues, Y[:0]
+    m, D, U = layout.base.mu @ Q, eigenvalues + options.nugget, Y[:0]
     total, strength = count.sum(), options.prior_strength(len(Q))
     share, shrinkage = total / (total + strength), options.covariance_shrinkage
     while True:

@@ -87,7 +87,9 @@ class PrefixLayout(Layout):
 
     def _reaching(self, weights: Weights) -> Tensor:
         """The weight of the curves that reach each step."""
-        ending = torch.bincount(self.sizes - 1, weights.count.detach())
+        ending = torch.zeros_like(self.base.mu).index_add(
+            0, self.sizes - 1, weights.count
+        )
         return ending.flip(0).cumsum(0).flip(0)
 
     def _statistics(

@@ -13,7 +13,15 @@ from botorch_empirical.errors import InputError
 
 @dataclass(frozen=True)
 class EMOptions:
-    """The options of `pretrain_em_prior` that steer the loop, checked once."""
+    """The options of `pretrain_em_prior` that steer the loop, checked once.
+
+    Two more come from tuning.
+
+    Attributes:
+        nugget: Added to the diagonal of the start on a grid. Through a kernel that is
+            smoother than the data, the first E-step would extrapolate wildly.
+        final_variance: The mean variance at Z that the result is scaled to.
+    """
 
     num_em_iterations: int = 16
     use_mean_prior: bool = False
@@ -22,6 +30,8 @@ class EMOptions:
     em_convergence_tol: float | None = 1e-6
     init_mode: str = "kernel"
     covariance_shrinkage: float = 0.0
+    nugget: float = 0.0
+    final_variance: float | None = None
 
     def __post_init__(self) -> None:
         check_count("num_em_iterations", self.num_em_iterations, least=0)

@@ -21,9 +21,10 @@ def hash_rows(codes: Tensor) -> Tensor:
 
 def row_keys(X: Tensor) -> Tensor:
     """`N` keys that are equal where rows of `X` are equal but for rounding."""
+    X = X.detach()
     low, high = X.amin(0), X.amax(0)
     step = ((high - low) * RESOLUTION).clamp_min(torch.finfo(X.dtype).tiny)
-    chunks = X.detach().split(max(1, 2**20 // X.shape[1]))
+    chunks = X.split(max(1, 2**20 // X.shape[1]))
     return torch.cat([hash_rows(((x - low) / step).round_().long()) for x in chunks])
 
 
@@ -36,6 +37,14 @@ def distinct_rows(X: Tensor) -> tuple[Tensor, Tensor]:
     rows = torch.arange(len(X), device=X.device)
     first = torch.full_like(keys, len(X)).scatter_reduce_(0, index, rows, "amin")
     return X[first], index
+
+
+def places(X: Tensor, Z: Tensor) -> Tensor:
+    """The place of each row of `X` in `Z`, or -1 where it has none."""
+    keys = row_keys(torch.cat([Z, X]))
+    known, order = keys[: len(Z)].sort()
+    nearest = torch.searchsorted(known, keys[len(Z) :]).clamp_max(len(Z) - 1)
+    return torch.where(known[nearest] == keys[len(Z) :], order[nearest], -1)
 
 
 def sorted_rows(Z: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from copy import deepcopy
-from dataclasses import replace
 from typing import Literal
 
-import torch
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import Tensor
@@ -15,14 +13,9 @@ from torch import Tensor
 from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
 from botorch_empirical.em.checks import check_modules, check_points
 from botorch_empirical.em.container import EMPriorContainer
-from botorch_empirical.em.engine import run_em
-from botorch_empirical.em.inducing import InducingLayout
-from botorch_empirical.em.layout import build_layout
 from botorch_empirical.em.options import EMOptions, check_number
-from botorch_empirical.em.scaling import diverged, is_flat, match_units, scaled
-from botorch_empirical.em.tuning import Choice, Tuner, start_with_nugget
-
-History = list[tuple[Tensor, Tensor]]
+from botorch_empirical.em.plan import make_plan
+from botorch_empirical.em.tuning import Tuner
 
 
 def pretrain_em_prior(
@@ -38,7 +31,7 @@ def pretrain_em_prior(
     em_convergence_tol: float | None = 1e-6,
     enable_interpolation: bool = True,
     init_mode: str = "kernel",
-    iteration_history: History | None = None,
+    iteration_history: list[tuple[Tensor, Tensor]] | None = None,
     covariance_shrinkage: float | Literal["auto"] | None = "auto",
 ) -> EMPriorContainer:
     """Learn the mean and covariance of a family of tasks by EM.
@@ -89,7 +82,7 @@ def pretrain_em_prior(
     mean, kernel = (deepcopy(m).to(tasks.X) for m in (mean_module, covar_module))
     tuner = checked_tuner(mean, kernel, options, likelihood_noise, covariance_shrinkage)
     Z = check_points(inducing_points, tasks.X)
-    return estimate_prior(tasks, tuner, Z, enable_interpolation, iteration_history)
+    return make_plan(tasks, tuner, Z, enable_interpolation).run(None, iteration_history)
 
 
 def checked_tuner(
@@ -103,52 +96,4 @@ def checked_tuner(
         options,
         None if noise is None else check_number("likelihood_noise", noise),
         None if auto else check_number("covariance_shrinkage", shrinkage, most=1),
-    )
-
-
-@torch.no_grad()
-def estimate_prior(
-    tasks: Tasks,
-    tuner: Tuner,
-    inducing_points: Tensor | None,
-    interpolate: bool,
-    history: History | None = None,
-) -> EMPriorContainer:
-    """`pretrain_em_prior` on checked arguments. The result keeps the modules."""
-    options, left_out = tuner.options, []
-    if tuner.shrinkage is None and (strays := diverged(tasks)).any():
-        tasks, left_out = tasks.select(~strays), strays.nonzero()[:, 0].tolist()
-    mean, kernel = tuner.mean, tuner.kernel
-    learning = tuner.noise is None or tuner.shrinkage is None
-    if learning:
-        kernel = scaled(kernel, match_units(tasks, mean, kernel), tasks.X)
-    layout = build_layout(tasks, mean, kernel, 0.0, inducing_points, interpolate)
-
-    steps = options.num_em_iterations
-    choice = Choice(tuner.noise or 0.0, tuner.shrinkage or 0.0, steps)
-    if tuner.shrinkage is None and is_flat(tasks):
-        small = 1e-4 * float(layout.base.Sigma.diagonal().mean())
-        choice = Choice(small if tuner.noise is None else tuner.noise, 1.0, 0)
-    elif learning:
-        Z = layout.Z if isinstance(layout, InducingLayout) else None
-        choice = replace(tuner, kernel=kernel).choose(tasks, Z)
-
-    (mu, Sigma), record = run_em(
-        layout.with_noise(choice.noise),
-        choice.applied_to(options),
-        start_with_nugget(layout, options.init_mode, choice.nugget),
-        history=history,
-    )
-    stopped_early = choice.steps < steps and not record.converged
-    return EMPriorContainer(
-        layout.Z,
-        mu,
-        choice.rescaled(Sigma, layout.base.Sigma),
-        mu.new_tensor(choice.noise),
-        mean,
-        kernel,
-        interpolate,
-        choice.shrinkage,
-        replace(record, stopped_early=stopped_early, left_out=tuple(left_out)),
-        tasks,
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from botorch_empirical.em.base import Moments, gram
 from botorch_empirical.em.inducing import InducingLayout
-from botorch_empirical.em.points import distinct_rows
+from botorch_empirical.em.points import places
 from botorch_empirical.em.statistics import Layout
 from botorch_empirical.gaussian import interpolation_root
 
@@ -56,9 +56,8 @@ def make_probe(layout: Layout, X: Tensor, mean: Mean, kernel: Kernel) -> Probe:
     root = interpolation_root(gram(kernel, Z))
     W = torch.cholesky_solve(gram(kernel, Z, flat), root).T.contiguous()
     if not isinstance(layout, InducingLayout):  # select exactly, despite any jitter
-        index = distinct_rows(torch.cat([Z, flat]))[1]
-        same = index[len(Z) :, None] == index[: len(Z)]
-        W = torch.where(same.any(-1, keepdim=True), same.to(W), W)
+        index = places(flat, Z)[:, None]
+        W = torch.where(index < 0, W, index == torch.arange(len(Z), device=Z.device))
     W = W.view(*X.shape[:2], -1)
     explained = W @ layout.base.Sigma @ W.mT
     return Probe(layout.base, W, mean(X), explained, gram(kernel, X) - explained)

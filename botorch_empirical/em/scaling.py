@@ -1,9 +1,19 @@
-"""A sound start for raw outcomes: diverged tasks left out, modules in their units."""
+"""A sound start for raw data: diverged tasks left out, modules in the data's units."""
 
 from __future__ import annotations
 
+import math
+
 import torch
-from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
+from gpytorch.kernels import (
+    AdditiveKernel,
+    Kernel,
+    MaternKernel,
+    ProductKernel,
+    RBFKernel,
+    RQKernel,
+    ScaleKernel,
+)
 from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 
@@ -12,6 +22,11 @@ from botorch_empirical.data.datasets import Tasks
 DIVERGENCE_FACTOR = 5.0
 MISMATCH_FACTOR = 4.0  # EM itself makes up for a variance that is off by less
 SAMPLE_ROWS = 2**16
+
+
+def outcome_unit(tasks: Tasks) -> float:
+    """The outcomes' standard deviation, or 1 if they are all equal."""
+    return float(tasks.y.std(correction=0)) or 1.0
 
 
 def diverged(tasks: Tasks) -> Tensor:
@@ -31,22 +46,32 @@ def is_flat(tasks: Tasks) -> bool:
 
 
 @torch.no_grad()
-def match_units(tasks: Tasks, mean: Mean, kernel: Kernel) -> float:
+def match_units(
+    X: Tensor, y: Tensor, mean: Mean, kernel: Kernel, variance: Tensor | float = 0.0
+) -> float:
     """Move a constant mean and the output scales to the data, if they are far off.
 
     Frozen parameters stay as they are.
 
+    Args:
+        X: `N x d` inputs.
+        y: `N` outcomes.
+        mean: The mean to move.
+        kernel: The kernel to scale.
+        variance: How much the outcomes vary beyond what `y` shows.
+
     Returns:
         The factor by which the kernel should still be multiplied.
     """
-    X, y = _sample(tasks.X), _sample(tasks.y)
+    X, y = _sample(X), _sample(y)
     if isinstance(mean, ConstantMean) and mean.raw_constant.requires_grad:
-        offset, spread = y.mean() - mean.constant, y.std(correction=0)
-        if offset.abs() > spread and _allows(mean, "raw_constant", y.mean()):
+        far = (y.mean() - mean.constant).square() > y.var(correction=0) + variance
+        if far and _allows(mean, "raw_constant", y.mean()):
             mean.constant = y.mean()
-    if (y == y[0]).all():
+    if not variance and (y == y[0]).all():
         return 1.0
-    factor = float((y - mean(X)).square().mean() / kernel(X, diag=True).mean())
+    square = (y - mean(X)).square().mean() + variance
+    factor = float(square / kernel(X, diag=True).mean())
     if 1 / MISMATCH_FACTOR < factor < MISMATCH_FACTOR:
         return 1.0
     scales = _output_scales(kernel)
@@ -59,6 +84,29 @@ def match_units(tasks: Tasks, mean: Mean, kernel: Kernel) -> float:
     for k in scales:
         k.outputscale = k.outputscale * factor
     return 1.0
+
+
+@torch.no_grad()
+def match_lengthscales(X: Tensor, kernel: Kernel) -> None:
+    """Reset lengthscales so far from the inputs' range that their gradient is lost."""
+    if isinstance(kernel, ScaleKernel):
+        match_lengthscales(X, kernel.base_kernel)
+    elif isinstance(kernel, AdditiveKernel | ProductKernel):
+        for part in kernel.kernels:
+            match_lengthscales(X, part)
+    if not isinstance(kernel, MaternKernel | RBFKernel | RQKernel):
+        return
+    span = (X.amax(0) - X.amin(0))[
+        slice(None) if kernel.active_dims is None else kernel.active_dims
+    ]
+    usual = span * len(span) ** 0.5 / 4
+    usual = usual if kernel.lengthscale.shape[-1] == len(span) else usual.mean()
+    lost = (usual > 0) & ((kernel.lengthscale / usual).log().abs() > math.log(10))
+    value = torch.where(lost, usual, kernel.lengthscale)
+    if kernel.raw_lengthscale.requires_grad and _allows(
+        kernel, "raw_lengthscale", value
+    ):
+        kernel.lengthscale = value
 
 
 def scaled(kernel: Kernel, factor: float, like: Tensor) -> Kernel:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.em.points import row_keys
 from botorch_empirical.em.ragged import row_noise
-from botorch_empirical.gaussian import LOG_2PI, diagonal, log_density
+from botorch_empirical.gaussian import LOG_2PI, log_density
 
 
 class Subsets(NamedTuple):
@@ -21,20 +23,32 @@ class Subsets(NamedTuple):
     Yvar: Tensor | None  # b x n
     real: Tensor  # b x n: 1 for a row, 0 for padding
 
-    def covariance(self, latent: Tensor, noise: Tensor | float) -> Tensor:
-        """`latent` plus noise, with the padding made independent standard normals."""
-        pairs = self.real[:, :, None] * self.real[:, None, :]
-        S = latent * pairs
-        diagonal(S).add_(row_noise(self.Yvar, noise) * self.real + (1 - self.real))
-        return S
+    def split(self, elements: int = 2**17) -> Iterator[Subsets]:
+        """Batches whose `b x n x n` matrices fit in the processor's cache."""
+        step = max(1, elements // self.y.shape[1] ** 2)
+        for start in range(0, len(self.y), step):
+            rows = slice(start, start + step)
+            Yvar = None if self.Yvar is None else self.Yvar[rows]
+            yield Subsets(self.X[rows], self.y[rows], Yvar, self.real[rows])
 
     def log_likelihood(
         self, mean: Tensor, latent: Tensor, noise: Tensor | float
     ) -> Tensor:
-        """The total log-density of the real rows."""
-        residual = (self.y - mean) * self.real
-        total = log_density(residual, self.covariance(latent, noise)).sum()
-        return total + (1 - self.real).sum() * LOG_2PI / 2
+        """The total log-density of the real rows; padding counts as N(0, 1) at 0."""
+        padding = 1 - self.real
+        if padding.any():
+            latent = latent * (self.real[:, :, None] * self.real[:, None, :])
+        S = latent + torch.diag_embed(row_noise(self.Yvar, noise) * self.real + padding)
+        total = log_density((self.y - mean) * self.real, S).sum()
+        return total + padding.sum() * LOG_2PI / 2
+
+
+def subsets_at(tasks: Tasks, rows: Tensor, real: Tensor | None = None) -> Subsets:
+    """The subsets at `b x n` row indices."""
+    y, Yvar = tasks.y[rows], None if tasks.Yvar is None else tasks.Yvar[rows, 0]
+    return Subsets(
+        tasks.X[rows], y, Yvar, torch.ones_like(y) if real is None else real.to(y)
+    )
 
 
 def permutation(n: int, generator: torch.Generator, like: Tensor) -> Tensor:
@@ -61,8 +75,17 @@ def draw_subsets(
     place = part + parts[task] * torch.arange(longest, device=task.device)
     real = place < tasks.sizes[task]
     rows = shuffled[tasks.starts[task] + torch.where(real, place, part)]
-    Yvar = None if tasks.Yvar is None else tasks.Yvar[rows, 0]
-    return Subsets(tasks.X[rows], tasks.y[rows], Yvar, real.to(tasks.X))
+    return subsets_at(tasks, rows, real)
+
+
+def draw_rows(
+    tasks: Tasks, size: int, rows: int, generator: torch.Generator
+) -> Subsets:
+    """Subsets of at most `size` that hold about `rows` rows, or all there are."""
+    available = int(((tasks.sizes + size - 1) // size).sum())
+    return draw_subsets(
+        tasks, size, math.ceil(available * min(1, rows / len(tasks.X))), generator
+    )
 
 
 def thin_points(tasks: Tasks, points: int) -> Tasks:

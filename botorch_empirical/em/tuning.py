@@ -13,20 +13,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
-from scipy.optimize import minimize
 from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.em.base import Moments, gram
 from botorch_empirical.em.engine import initial_moments, maximize, shrink
-from botorch_empirical.em.inducing import InducingLayout
 from botorch_empirical.em.layout import build_layout
 from botorch_empirical.em.options import EMOptions
 from botorch_empirical.em.probe import Prediction, Probe, make_probe
+from botorch_empirical.em.scaling import outcome_unit
+from botorch_empirical.em.search import Search, Variable, positive
 from botorch_empirical.em.statistics import Layout, Weights
 from botorch_empirical.em.subsets import (
     Subsets,
@@ -35,7 +34,6 @@ from botorch_empirical.em.subsets import (
     thin_points,
     thin_rows,
 )
-from botorch_empirical.gaussian import add_diagonal
 
 FOLDS = 5
 ENOUGH_HELD_OUT = 40  # tasks; with that many in one fold, the others are not run
@@ -56,25 +54,14 @@ class Choice(NamedTuple):
     scale: float | None = None  # tr Sigma / tr k(Z, Z) at the end
     nugget: float = 0.0
 
-    def rescaled(self, Sigma: Tensor, K: Tensor) -> Tensor:
-        if self.scale is None:
-            return Sigma
-        return Sigma * (self.scale * K.trace() / Sigma.trace())
-
-    def applied_to(self, options: EMOptions) -> EMOptions:
+    def applied_to(self, options: EMOptions, base_variance: float) -> EMOptions:
         return replace(
-            options, num_em_iterations=self.steps, covariance_shrinkage=self.shrinkage
+            options,
+            num_em_iterations=self.steps,
+            covariance_shrinkage=self.shrinkage,
+            nugget=self.nugget,
+            final_variance=self.scale and self.scale * base_variance,
         )
-
-
-def start_with_nugget(layout: Layout, init_mode: str, nugget: float) -> Moments | None:
-    """A start as rough as the data, where the base kernel and the noise are not.
-
-    Without it, the first E-step extrapolates wildly through a smooth kernel.
-    """
-    if nugget <= 0 or init_mode != "kernel" or isinstance(layout, InducingLayout):
-        return None
-    return Moments(layout.base.mu, add_diagonal(layout.base.Sigma, nugget))
 
 
 @dataclass(frozen=True)
@@ -97,23 +84,18 @@ class Tuner:
             return start if self.shrinkage is None else start._replace(steps=steps)
 
         held_out = _folds(len(tasks), generator, tasks.X)
+        modules, each = (self.mean, self.kernel), count // len(held_out)
         layouts = [
-            build_layout(
-                tasks.select(~mask),
-                self.mean,
-                self.kernel,
-                start.noise,
-                inducing_points,
-            )
+            build_layout(tasks.select(~mask), *modules, start.noise, inducing_points)
             for mask in held_out
         ]
         subsets = [
-            draw_subsets(
-                tasks.select(mask), SUBSET_SIZE, count // len(held_out), generator
-            )
+            draw_subsets(tasks.select(mask), SUBSET_SIZE, each, generator)
             for mask in held_out
         ]
-        scored = list(self._run_folds(layouts, subsets, start, _variance(tasks)))
+        scored = list(
+            self._run_folds(layouts, subsets, start, outcome_unit(tasks) ** 2)
+        )
         if self.may_stop:
             best = max(score for score, _ in scored)
             scored = [pair for pair in scored if pair[0] >= best - TIE]
@@ -123,6 +105,10 @@ class Tuner:
         return choice
 
     @property
+    def is_open(self) -> bool:
+        return self.noise is None or self.shrinkage is None
+
+    @property
     def may_stop(self) -> bool:
         return self.shrinkage is None and self.options.em_convergence_tol is not None
 
@@ -130,21 +116,21 @@ class Tuner:
         self, tasks: Tasks, count: int, generator: torch.Generator
     ) -> Choice:
         """The noise that goes with the best multiple of the base kernel."""
-        subsets, variance = (
-            draw_subsets(tasks, SUBSET_SIZE, count, generator),
-            _variance(tasks),
-        )
+        subsets = draw_subsets(tasks, SUBSET_SIZE, count, generator)
+        variance, rows = outcome_unit(tasks) ** 2, subsets.real.sum()
         mean, K = self.mean(subsets.X), gram(self.kernel, subsets.X)
 
         def score(scale: Tensor, noise: Tensor) -> Tensor:
-            return (
-                subsets.log_likelihood(mean, scale * K, noise * variance)
-                / subsets.real.sum()
-            )
+            return subsets.log_likelihood(mean, scale * K, noise) / rows
 
-        _, (_, share) = _maximum(score, [1.0, 0.1], [(1e-6, 1e6), (NOISE_FLOOR, 10)], K)
-        noise = share * variance if self.noise is None else self.noise
-        return Choice(noise, self.shrinkage or 0.0, 0, nugget=share * variance - noise)
+        variables = [
+            positive(1, 1e-6, 1e6, K),
+            learned_noise(0.1 * variance, variance, K),
+        ]
+        found = _maximum(score, variables, variance)[1][1]
+        noise = found if self.noise is None else self.noise
+        nugget = max(0.0, found - noise)
+        return Choice(noise, self.shrinkage or 0.0, 0, nugget=nugget)
 
     def _run_folds(
         self,
@@ -154,16 +140,12 @@ class Tuner:
         variance: float,
     ) -> Iterator[tuple[float, Choice]]:
         """The held-out score and the best settings after some of the steps."""
-        options = replace(self.options, covariance_shrinkage=0.0)
+        options = replace(self.options, covariance_shrinkage=0.0, nugget=choice.nugget)
         probes = [
             make_probe(layout, part.X, self.mean, self.kernel)
             for layout, part in zip(layouts, subsets, strict=True)
         ]
-        estimates = [
-            start_with_nugget(layout, options.init_mode, choice.nugget)
-            or initial_moments(layout.base, options.init_mode)
-            for layout in layouts
-        ]
+        estimates = [initial_moments(layout, options) for layout in layouts]
         if self.shrinkage is None:
             choice = choice._replace(shrinkage=0.5)
         best, checkpoint = -math.inf, 1
@@ -190,8 +172,8 @@ class Tuner:
         """The best held-out log-likelihood per observation, and its settings."""
         rows = sum(float(subsets.real.sum()) for _, subsets in folds)
 
-        def score(learned: Tensor, explained: Tensor, share: Tensor) -> Tensor:
-            noise = share * variance if self.noise is None else self.noise
+        def score(learned: Tensor, explained: Tensor, free: Tensor) -> Tensor:
+            noise = free if self.noise is None else self.noise
             totals = []
             for p, subsets in folds:
                 if (a := self.shrinkage) is None:
@@ -202,13 +184,12 @@ class Tuner:
             return torch.stack(totals).sum() / rows
 
         a, scale = last.shrinkage, last.scale or float(folds[0][0].scale)
-        start = [scale * (1 - a), scale * a, last.noise / variance]
-        bounds = [(1e-6, 1e3), (1e-6, 1e3), (NOISE_FLOOR, 10)]
-        value, (learned, explained, share) = _maximum(
-            score, start, bounds, folds[0][1].y
-        )
+        like = folds[0][0].mean
+        variables = [positive(scale * share, 1e-6, 1e3, like) for share in (1 - a, a)]
+        variables.append(learned_noise(last.noise, variance, like))
+        value, (learned, explained, noise) = _maximum(score, variables, variance)
         if self.noise is None:
-            last = last._replace(noise=share * variance)
+            last = last._replace(noise=noise)
         if self.shrinkage is None:
             scale = learned + explained
             last = last._replace(shrinkage=explained / scale, scale=scale)
@@ -222,24 +203,18 @@ def _step(layout: Layout, moments: Moments, options: EMOptions) -> Moments:
     return maximize(moments, statistics, weights, layout.base, options)
 
 
+def learned_noise(start: float, variance: float, like: Tensor) -> Variable:
+    """A noise variance that stays sensible for outcomes of this variance."""
+    return positive(start, NOISE_FLOOR * variance, 10 * variance, like)
+
+
 def _maximum(
-    score: Callable[..., Tensor],
-    start: list[float],
-    bounds: list[tuple[float, float]],
-    like: Tensor,
+    score: Callable[..., Tensor], variables: list[Variable], variance: float
 ) -> tuple[float, list[float]]:
-    """The maximum of a function of a few positive numbers, and where it lies."""
-
-    @torch.enable_grad()
-    def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
-        x = like.new_tensor(logs).requires_grad_()
-        value = -score(*x.exp())
-        return value.item(), torch.autograd.grad(value, x)[0].cpu().numpy()
-
-    x = np.log(np.clip(start, *np.transpose(bounds)))
-    stop = {"maxfun": 25, "gtol": 2e-3}
-    found = minimize(loss, x, jac=True, bounds=np.log(bounds), options=stop)
-    return -found.fun, np.exp(found.x).tolist()
+    """The best log-likelihood per observation, in units of the spread, and where."""
+    values, offset = [v.parameter for v in variables], math.log(variance) / 2
+    best = Search(lambda: [score(*values) + offset], variables).lbfgs(25, 1e-4)
+    return best, [value.item() for value in values]
 
 
 def _affordable(tasks: Tasks, on_grid: bool, generator: torch.Generator) -> Tasks:
@@ -261,7 +236,3 @@ def _folds(K: int, generator: torch.Generator, like: Tensor) -> list[Tensor]:
     return [
         fold == f for f in range(min(folds, math.ceil(ENOUGH_HELD_OUT * folds / K)))
     ]
-
-
-def _variance(tasks: Tasks) -> float:
-    return float(tasks.y.var(correction=0)) or 1.0

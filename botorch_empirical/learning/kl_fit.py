@@ -1,0 +1,149 @@
+"""The base mean and kernel that lie closest to an EM prior, by KL divergence."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import Likelihood
+from gpytorch.means import Mean
+from gpytorch.models import ExactGP
+from torch import Tensor
+
+from botorch_empirical.em.base import gram
+from botorch_empirical.em.checks import check_modules
+from botorch_empirical.em.layout import refuse_too_many
+from botorch_empirical.em.scaling import match_lengthscales, match_units
+from botorch_empirical.em.search import Search
+from botorch_empirical.errors import InputError
+from botorch_empirical.gaussian import (
+    LOG_2PI,
+    add_diagonal,
+    diagonal,
+    expected_log_density,
+    log_det,
+)
+from botorch_empirical.learning.base import SelfFittingMLL, in_float64
+from botorch_empirical.learning.parameters import log_hyperprior, variables_of
+
+JITTER = 1e-9  # on both sides, so that a singular kernel matrix can be matched
+
+
+class Target:
+    """A checked Gaussian `N(mu, Sigma)` at the points X, factorised once.
+
+    Attributes:
+        root: `M x r`, with `root root^T = Sigma`; thin if Sigma has a low rank.
+        entropy: The Gaussian's entropy, or zero if it is singular.
+    """
+
+    def __init__(self, X: Tensor, mu: Tensor, Sigma: Tensor) -> None:
+        given = X, mu, Sigma
+        if not all(isinstance(x, Tensor) and x.isfinite().all() for x in given):
+            raise InputError("X_ref, mu_em and Sigma_em must be finite tensors.")
+        if (
+            X.ndim != 2
+            or mu.shape != X.shape[:1]
+            or Sigma.shape != mu.shape * 2
+            or not len(X)
+        ):
+            raise InputError(
+                "X_ref, mu_em and Sigma_em must be M x d, M and M x M, but their "
+                f"shapes are {[tuple(x.shape) for x in given]}."
+            )
+        refuse_too_many(len(X), "rows in X_ref", "Fit to some of them.")
+        self.X, self.mu, S = (x.detach().to(torch.float64, copy=True) for x in given)
+        self.variance = diagonal(S).mean()
+        self.jitter = JITTER * self.variance
+        L, failed = torch.linalg.cholesky_ex(add_diagonal(S, self.jitter).T)
+        if not failed and diagonal(L).min().square() > 100 * self.jitter:
+            self.root, self.entropy = L, (log_det(L) + len(L) * (1 + LOG_2PI)) / 2
+            return
+        values, vectors = torch.linalg.eigh(S)
+        if values[0] < -1e-5 * values[-1] or values[-1] <= 0:
+            raise InputError("Sigma_em must be positive semi-definite, and not zero.")
+        kept = values > self.jitter / 100
+        self.root, self.entropy = (
+            vectors[:, kept] * values[kept].sqrt(),
+            S.new_zeros(()),
+        )
+
+    def negative_kl(self, mean: Mean, kernel: Kernel, like: Tensor) -> Tensor:
+        """`-KL(N(mu, Sigma) || N(m(X), k(X, X)))`; `like` has the modules' dtype."""
+        X = self.X.to(like)
+        K = add_diagonal(gram(kernel, X).to(self.X), self.jitter)
+        root = torch.cat([self.root, (self.mu - mean(X).to(self.X))[:, None]], 1)
+        return expected_log_density(root, K) + self.entropy
+
+    def fit(self, mean: Mean, kernel: Kernel) -> None:
+        unit = float(self.variance + self.mu.var(correction=0)) ** 0.5
+        offset = math.log(unit) if self.entropy == 0 else 0.0  # free of units
+
+        def objective() -> Iterator[Tensor]:
+            total = self.negative_kl(mean, kernel, self.X) + log_hyperprior(
+                mean, kernel
+            )
+            yield total / len(self.X) + offset
+
+        with in_float64(self.X, mean, kernel):
+            match_lengthscales(self.X, kernel)
+            match_units(self.X, self.mu, mean, kernel, self.variance)
+            variables = variables_of(mean, unit) + variables_of(kernel, unit)
+            Search(objective, variables).lbfgs(max_iter=200, tolerance=1e-9)
+
+
+def fit_kernel_to_em_prior(
+    mean_module: Mean,
+    covar_module: Kernel,
+    X_ref: Tensor,
+    mu_em: Tensor,
+    Sigma_em: Tensor,
+) -> None:
+    """Update the modules to minimise `KL(N(mu_em, Sigma_em) || N(m(X), k(X, X)))`.
+
+    Hyperpriors, constraints and frozen parameters hold, at any outcome scale.
+
+    Args:
+        mean_module: The mean m, changed in place.
+        covar_module: The kernel k, changed in place.
+        X_ref: `M x d` points X.
+        mu_em: `M` means.
+        Sigma_em: An `M x M` covariance, which may be singular.
+    """
+    target = Target(X_ref, mu_em, Sigma_em)
+    check_modules(mean_module, covar_module, target.X)
+    target.fit(mean_module, covar_module)
+
+
+class KLPriorFitMLL(SelfFittingMLL):
+    """The objective of `fit_kernel_to_em_prior`, for `fit_gpytorch_mll`.
+
+    Its value is the log-hyperprior of the model's `mean_module` and `covar_module`
+    minus the divergence. For a singular `Sigma_em` the entropy, which is constant and
+    infinite, is left out. The model's training data and noise play no part.
+    """
+
+    def __init__(
+        self,
+        likelihood: Likelihood,
+        model: ExactGP,
+        X_ref: Tensor,
+        mu_em: Tensor,
+        Sigma_em: Tensor,
+    ) -> None:
+        super().__init__(likelihood, model)
+        self.target = Target(X_ref, mu_em, Sigma_em)
+        check_modules(model.mean_module, model.covar_module, self.target.X)
+
+    def forward(self, *ignored: Any, **also_ignored: Any) -> Tensor:
+        mean, kernel = self.model.mean_module, self.model.covar_module
+        like = next(self.parameters(), self.target.X)
+        return self.target.negative_kl(mean, kernel, like) + log_hyperprior(
+            mean, kernel
+        )
+
+    def fit(self) -> None:
+        self.target.fit(self.model.mean_module, self.model.covar_module)
