@@ -7,15 +7,23 @@ from typing import Any
 import lazy_loader
 
 # Names load on first use, so that the command line's help does not wait for torch.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 class _Package(ModuleType):
-    """Shows the lazy names to `vars`, which does not ask `__getattr__`."""
+    """Shows the lazy names to `vars` too, which does not ask `__getattr__`."""
+
+    def __getattr__(self, name: str) -> Any:
+        self.__class__ = ModuleType  # type: ignore[assignment]
+        try:  # the loader itself reads `__dict__`, and must find the plain one
+            return _load(name)
+        finally:
+            self.__class__ = _Package
 
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
-        globals().update({name: getattr(self, name) for name in __all__})
+        for name in __all__:
+            getattr(self, name)
         return globals()
 
 
