@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -179,8 +180,8 @@ def _checked_batch(
             mu_q.shape[:-1],
             Sigma_q.shape[:-2],
         )
-        with suppress(RuntimeError):
-            return torch.broadcast_shapes(*batches)
+        with suppress(ValueError):
+            return torch.Size(np.broadcast_shapes(*batches))
     raise InputError(
         "The means must be ... x n and the covariances ... x n x n, with batch shapes "
         f"that broadcast, but the shapes are {[tuple(x.shape) for x in given]}."

@@ -122,7 +122,8 @@ class Search:
                 )
                 totals = list(map(torch.add, totals, parts))
             value += term.item()
-        return -value, -torch.autograd.grad(raw, x, totals)[0]
+        chained = torch.stack([(r * g).sum() for r, g in zip(raw, totals, strict=True)])
+        return -value, -torch.autograd.grad(chained.sum(), x)[0]
 
     def _move(self, x: Tensor) -> list[Tensor]:
         pairs = zip(self.variables, x.split(self.sizes), strict=True)
