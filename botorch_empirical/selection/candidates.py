@@ -45,14 +45,11 @@ class EMCandidate:
     def forecasts(self, tasks: Tasks) -> Forecasts:
         M, d = self.prior.X_inducing.shape
         check_columns(tasks.X, d)
-        noise = self.prior.likelihood_noise.to(tasks.X).expand_as(tasks.y)
-        if tasks.Yvar is not None:
-            noise = noise.where(tasks.Yvar[:, 0].isnan(), tasks.Yvar[:, 0])
-        return gaussian_forecasts(tasks, self._moments(tasks.X), noise, M)
+        return gaussian_forecasts(tasks, self.moments(tasks.X), self.noise(tasks), M)
 
     def draws(self, X: Tensor, count: int, generator: torch.Generator) -> Tensor:
         check_columns(X, self.prior.X_inducing.shape[1])
-        mean, covariance = self._moments(X)(X)
+        mean, covariance = self.moments(X)(X)
         root = cholesky(add_diagonal(covariance, self.prior.likelihood_noise.to(X)))
         normal = torch.randn(count, len(X), generator=generator, dtype=X.dtype)
         return mean + normal.to(X) @ root.T
@@ -63,7 +60,15 @@ class EMCandidate:
         values = torch.linalg.eigvalsh(self.prior.Sigma_inducing)
         return values.clamp_min(0) / self.prior.likelihood_noise
 
-    def _moments(self, like: Tensor) -> MomentsAt:
+    def noise(self, tasks: Tasks) -> Tensor:
+        """The `N` noise variances: the known ones, else the prior's."""
+        noise = self.prior.likelihood_noise.to(tasks.X).expand_as(tasks.y)
+        if tasks.Yvar is None:
+            return noise
+        return noise.where(tasks.Yvar[:, 0].isnan(), tasks.Yvar[:, 0])
+
+    def moments(self, like: Tensor) -> MomentsAt:
+        """The mean and the dense covariance as one function of the inputs."""
         mean, kernel = (module.to(like) for module in prior_modules(self.prior))
 
         def moments(X: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from botorch_empirical.data.datasets import Tasks, pack
 from botorch_empirical.errors import InputError
 from botorch_empirical.selection.candidates import Prior, as_candidate
 from botorch_empirical.selection.compare import Z_95, Datasets, task_means
-from botorch_empirical.selection.resampling import seeded
+from botorch_empirical.selection.resampling import seeded, smallest_p_value
 from botorch_empirical.selection.results import PriorCheck, TwoSampleTest
 from botorch_empirical.selection.two_sample import MIN_ROWS, mmd_test
 
@@ -50,7 +50,7 @@ def check_prior(prior: Prior, datasets: Datasets, seed: int = 0) -> PriorCheck:
     observed = misfit(_counts(z[first])[None], _counts(z[~first])[None])
     null = _null_misfits(int(first.sum()), int((~first).sum()), seed)
     return PriorCheck(
-        p_value=smallest_p_value(np.concatenate([observed, null])),
+        p_value=smallest_p_value(np.concatenate([observed, null]), sides=(1, 1, 2, 2)),
         bias=float(z.mean()),
         spread=float(z.std()),
         coverage=float((abs(z) <= Z_95).mean()),
@@ -98,18 +98,10 @@ def whitened_mmd(counts: np.ndarray) -> np.ndarray:
 
 
 def misfit(first: np.ndarray, later: np.ndarray) -> np.ndarray:
-    """`B x 3`: the MMD of all residuals, that of the first ones, and the log score."""
+    """`B x 4`: the MMD of all residuals, that of the first, and +- the log score."""
     both = first + later
-    return np.stack([whitened_mmd(both), whitened_mmd(first), both @ CENTRES**2], -1)
-
-
-def smallest_p_value(misfits: np.ndarray) -> float:
-    """Calibrate the smallest p-value of row 0 against the other rows, the null's."""
-    misfits = misfits.round(12)  # equal counts must tie
-    p = stats.rankdata(-misfits, "max", axis=0)
-    p[:, 2] = 2 * np.minimum(p[:, 2], stats.rankdata(misfits[:, 2], "max"))
-    smallest = p.min(-1)
-    return float((smallest <= smallest[0]).mean())
+    squares = both @ CENTRES**2
+    return np.stack([whitened_mmd(both), whitened_mmd(first), squares, -squares], -1)
 
 
 def _counts(residuals: np.ndarray) -> np.ndarray:

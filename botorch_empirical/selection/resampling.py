@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
+from scipy.stats import rankdata
 from torch import Tensor
 
 from botorch_empirical.errors import InputError
@@ -31,7 +35,15 @@ def shuffles(count: int, n: int, generator: torch.Generator) -> Tensor:
     return torch.stack([torch.randperm(n, generator=generator) for _ in range(count)])
 
 
-def upper_p_value(statistics: Tensor) -> float:
-    """The share of statistics as large as the first, which is the observed one."""
-    rounding = 1e-10 * statistics.abs().max()
-    return float((statistics >= statistics[0] - rounding).double().mean())
+def smallest_p_value(statistics: np.ndarray, sides: Sequence[int] = (1,)) -> float:
+    """The smallest of several p-values, calibrated so that it is one itself.
+
+    Args:
+        statistics: `B x k` values that are large for a misfit. Row 0 is observed, and
+            the others are resampled under the null.
+        sides: For each column, 2 if it is one side of a two-sided test, else 1.
+    """
+    size = abs(statistics).max(0).clip(1e-300)
+    rounded = (statistics / size).round(11)  # equal resamples must tie
+    smallest = (rankdata(-rounded, "max", axis=0) * np.array(sides)).min(-1)
+    return float((smallest <= smallest[0]).mean())

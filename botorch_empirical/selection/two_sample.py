@@ -16,7 +16,7 @@ from botorch_empirical.selection.pairwise import distance_tiles
 from botorch_empirical.selection.resampling import (
     check_resamples,
     seeded,
-    upper_p_value,
+    smallest_p_value,
 )
 from botorch_empirical.selection.results import TwoSampleTest
 
@@ -52,7 +52,8 @@ def mmd_test(
     loss = MkMmdLoss([gamma * squared_median for gamma in DEFAULT_GAMMAS])
     loss.optimize_betas(fit_X, fit_Y)
     statistics = _permuted_statistics(loss, X, Y, permutations, generator)
-    return TwoSampleTest(upper_p_value(statistics), float(loss(X, Y)))
+    p_value = smallest_p_value(statistics[:, None].cpu().numpy())
+    return TwoSampleTest(p_value, float(loss(X, Y)))
 
 
 def _split(rows: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
