@@ -53,6 +53,7 @@ class Basis(nn.Module):
 
     points: Tensor
     factor: Tensor
+    has_residual = True  # whether k - phi^T phi is what Z leaves unexplained
 
     def __init__(
         self, kernel: Kernel, points: Tensor, factor: Tensor | None = None
@@ -84,7 +85,6 @@ class TrainableBasis(Basis):
     ) -> None:
         nn.Module.__init__(self)
         self.kernel = (deepcopy if fit_kernel else frozen_copy)(kernel).to(points)
-        self.kernel.requires_grad_(fit_kernel)
         self.points = nn.Parameter(points.detach().clone(), requires_grad=fit_points)
 
     @property
@@ -94,6 +94,8 @@ class TrainableBasis(Basis):
 
 class LookupBasis(Basis):
     """phi(x) marks the reference point at x. Any other input is refused."""
+
+    has_residual = False
 
     def __init__(self, kernel: Kernel, points: Tensor) -> None:
         super().__init__(kernel, points, factor=points.new_empty(0))

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from botorch_empirical.data.datasets import ExperimentDataset
 from botorch_empirical.em.container import EMPriorContainer
-from botorch_empirical.em.engine import EMOptions
 from botorch_empirical.em.pretrain import pretrain_em_prior
 from botorch_empirical.errors import InputError
 from botorch_empirical.models.basis import (
@@ -70,7 +69,7 @@ class EMEmpiricalGaussianProcess(PriorGP):
         outcome_transform: OutcomeTransform | None = None,
         **em_options: Any,
     ) -> None:
-        history, options = (datasets, mean_module, covar_module), None
+        history = datasets, mean_module, covar_module
         if em_prior is None:
             if datasets is None or mean_module is None or covar_module is None:
                 raise InputError(
@@ -78,10 +77,6 @@ class EMEmpiricalGaussianProcess(PriorGP):
                 )
             em_prior = pretrain_em_prior(
                 datasets, mean_module, covar_module, **em_options
-            )
-            options = EMOptions(
-                **{k: v for k, v in em_options.items() if k in vars(EMOptions())}
-                | {"covariance_shrinkage": em_prior.covariance_shrinkage}
             )
         elif em_options or any(given is not None for given in history):
             raise InputError(
@@ -111,7 +106,7 @@ class EMEmpiricalGaussianProcess(PriorGP):
             outcome_transform=outcome_transform,
         )
         self.em_prior = em_prior
-        self.em_options = options
+        self.em_options = None if datasets is None else em_prior.options
 
     @classmethod
     def from_pretrained(
@@ -178,12 +173,12 @@ def prior_modules(
     Z, mu, Sigma = prior.X_inducing, prior.mu_inducing, prior.Sigma_inducing
     if not prior.enable_interpolation:
         basis: Basis = LookupBasis(prior.covar_module, Z)
-        return EmpiricalMean(basis, mu), EmpiricalKernel(basis, Sigma, residual=0.0)
+        return EmpiricalMean(basis, mu), EmpiricalKernel(basis, Sigma)
     if fit_base or fit_points:
         basis = TrainableBasis(prior.covar_module, Z, fit_base, fit_points)
         mean: EmpiricalMean = _MeanAtPoints(basis, mu, prior.mean_module)
         if fit_base:
-            mean.base = deepcopy(prior.mean_module).requires_grad_().to(Z)
+            mean.base = deepcopy(prior.mean_module).to(Z)
         return mean, _KernelAtPoints(basis, Sigma)
     basis = Basis(prior.covar_module, Z)
     with torch.no_grad():

@@ -38,6 +38,7 @@ from botorch_empirical.models.modules import (
     EmpiricalKernel,
     EmpiricalMean,
     product,
+    side_by_side,
 )
 
 
@@ -67,6 +68,7 @@ class PriorGP(SingleTaskGP):
     """
 
     prediction_strategy: Any  # holds `_Solved`, because GPyTorch knows when to clear it
+    _check = staticmethod(check_observations)
 
     def __init__(
         self,
@@ -81,7 +83,7 @@ class PriorGP(SingleTaskGP):
         input_transform: InputTransform | None = None,
         outcome_transform: OutcomeTransform | None = None,
     ) -> None:
-        check_observations(train_X, train_Y, train_Yvar)
+        self._check(train_X, train_Y, train_Yvar)
         if likelihood is None and (train_Yvar is None or train_Yvar.numel() == 0):
             likelihood = constant_noise(noise, train_X).requires_grad_(False)
         with _any_noise(), botorch_settings.validate_input_scaling(False):
@@ -130,7 +132,7 @@ class PriorGP(SingleTaskGP):
             return self.covar_module.between(a, b)
         return dense_kernel(self.covar_module, a.x, b.x)
 
-    def _solved(self) -> _Solved:
+    def _solved(self) -> Any:
         follows_data = self.train_inputs[0].requires_grad
         if torch.is_grad_enabled() and (
             follows_data or botorch_settings.propagate_grads.on()
@@ -141,7 +143,7 @@ class PriorGP(SingleTaskGP):
                 self.prediction_strategy = self._solve()
         return self.prediction_strategy
 
-    def _solve(self) -> _Solved:
+    def _solve(self) -> Any:
         mean, train = self._embed(unexpanded(self.train_inputs[0]))
         noise = torch.diag_embed(self._train_noise())
         factor = cholesky(self._between(train, train) + noise)
@@ -167,8 +169,8 @@ class PriorGP(SingleTaskGP):
         held += [self.prediction_strategy, self.likelihood.noise]
         held += [value for value in vars(self).values() if is_dataclass(value)]
         model = deepcopy(self, {id(value): value for value in held})
-        Y = _joined(self.train_targets.unsqueeze(-1), targets.unsqueeze(-1))
-        X = _joined(unexpanded(self.train_inputs[0]), inputs)
+        Y = joined(self.train_targets.unsqueeze(-1), targets.unsqueeze(-1))
+        X = joined(unexpanded(self.train_inputs[0]), inputs)
         batch = torch.broadcast_shapes(X.shape[:-2], Y.shape[:-2])
         X, Y = X.expand(*batch, -1, -1), Y.expand(*batch, -1, -1)
         model.set_train_data(X, Y.squeeze(-1), strict=False)
@@ -176,7 +178,7 @@ class PriorGP(SingleTaskGP):
             noise = self.likelihood.noise.mean(-1, keepdim=True)
         if noise is not None:
             noise = noise.expand(*noise.shape[:-1], targets.shape[-1])
-            noise = _joined(self._train_noise().detach()[..., None], noise[..., None])
+            noise = joined(self._train_noise().detach()[..., None], noise[..., None])
             with _any_noise():
                 model.likelihood = FixedNoiseGaussianLikelihood(
                     noise.squeeze(-1)
@@ -225,9 +227,9 @@ def unexpanded(X: Tensor) -> Tensor:
     return X
 
 
-def _joined(old: Tensor, new: Tensor) -> Tensor:
-    batch = torch.broadcast_shapes(old.shape[:-2], new.shape[:-2])
-    return torch.cat([old.expand(*batch, -1, -1), new.expand(*batch, -1, -1)], -2)
+def joined(old: Tensor, new: Tensor) -> Tensor:
+    """The rows of both, after their batches are broadcast."""
+    return side_by_side([old.mT, new.mT]).mT
 
 
 def _any_noise() -> settings.min_fixed_noise:

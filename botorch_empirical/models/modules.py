@@ -18,6 +18,12 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return torch.einsum("...ij,...jk->...ik", a, b)
 
 
+def side_by_side(parts: list[Tensor]) -> Tensor:
+    """Matrices with the same rows, joined after their batches are broadcast."""
+    rows = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    return torch.cat([part.expand(*rows, -1) for part in parts], -1)
+
+
 class EmpiricalMean(Mean):
     """mean(x) = m(x) + phi(x)^T b.
 
@@ -55,7 +61,20 @@ class Embedding(NamedTuple):
     right: Tensor
 
 
-class EmpiricalKernel(Kernel):
+class EagerKernel(Kernel):
+    """A kernel that is evaluated at once, and whose inputs need not have its batch."""
+
+    def __call__(
+        self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **kwargs: Any
+    ) -> Any:
+        if diag:  # GPyTorch would mistake a batch of n diagonals for an n x n matrix
+            return self.forward(x1, x1 if x2 is None else x2, diag=True)
+        # A lazy kernel would be sliced by batch, which shared buffers do not have.
+        with settings.lazily_evaluate_kernels(False):
+            return super().__call__(x1, x2, **kwargs)
+
+
+class EmpiricalKernel(EagerKernel):
     """cov(x, x') = phi^T C phi' + c [k(x, x') - phi^T phi'] + additive(x, x').
 
     Args:
@@ -92,15 +111,6 @@ class EmpiricalKernel(Kernel):
         self.register_buffer("root", None if root is None else matrix)
         self.register_buffer("residual", residual.detach().clone())
 
-    def __call__(
-        self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **kwargs: Any
-    ) -> Any:
-        if diag:  # GPyTorch would mistake a batch of n diagonals for an n x n matrix
-            return self.forward(x1, x1 if x2 is None else x2, diag=True)
-        # A lazy kernel would be sliced by batch, which the shared basis does not have.
-        with settings.lazily_evaluate_kernels(False):
-            return super().__call__(x1, x2, **kwargs)
-
     @property
     def dtype(self) -> torch.dtype:
         return self.residual.dtype
@@ -112,35 +122,42 @@ class EmpiricalKernel(Kernel):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
         a = self.embed(x1, self.basis(x1))
         b = a if x2 is x1 else self.embed(x2, self.basis(x2))
-        if not diag:
-            return self.between(a, b)
-        base = self.basis.kernel(x1, x2, diag=True)
-        variance = (a.left * b.right).sum(-1) + self.residual[..., None] * base
-        if self.additive is None:
-            return variance
-        return variance + self.additive(x1, x2, diag=True)
+        return self.paired(a, b) if diag else self.between(a, b)
 
     def embed(self, x: Tensor, features: Tensor) -> Embedding:
         """All the work that is done once for each input, not once for each pair."""
-        c = self.residual[..., None, None]
         if self.root is None:
-            left = product(features, self.whitened_covariance()) - c * features
-            return Embedding(x, left, features)
-        loadings = product(features, self.root)
-        batch = torch.broadcast_shapes(loadings.shape[:-2], self.residual.shape)
-        left, right = (
-            torch.cat([part.expand(*batch, -1, -1) for part in parts], -1)
-            for parts in ((loadings, -c * features), (loadings, features))
+            left, right = product(features, self.whitened_covariance()), features
+        else:
+            left = right = product(features, self.root)
+        if not self.basis.has_residual:
+            return Embedding(x, left, right)
+        explained = self.residual[..., None, None] * features
+        if self.root is None:
+            return Embedding(x, left - explained, right)
+        return Embedding(
+            x, side_by_side([left, -explained]), side_by_side([right, features])
         )
-        return Embedding(x, left, right)
 
     def between(self, a: Embedding, b: Embedding) -> Tensor:
         """The `batch x n1 x n2` covariance of two sets of inputs."""
-        base = dense_kernel(self.basis.kernel, a.x, b.x)
-        covariance = product(a.left, b.right.mT) + self.residual[..., None, None] * base
-        if self.additive is None:
-            return covariance
-        return covariance + dense_kernel(self.additive, a.x, b.x)
+        covariance = product(a.left, b.right.mT)
+        if self.basis.has_residual:
+            base = dense_kernel(self.basis.kernel, a.x, b.x)
+            covariance = covariance + self.residual[..., None, None] * base
+        if self.additive is not None:
+            covariance = covariance + dense_kernel(self.additive, a.x, b.x)
+        return covariance
+
+    def paired(self, a: Embedding, b: Embedding) -> Tensor:
+        """The `batch x n` diagonal of that covariance."""
+        covariance = (a.left * b.right).sum(-1)
+        if self.basis.has_residual:
+            base = self.basis.kernel(a.x, b.x, diag=True)
+            covariance = covariance + self.residual[..., None] * base
+        if self.additive is not None:
+            covariance = covariance + self.additive(a.x, b.x, diag=True)
+        return covariance
 
     def whitened_covariance(self) -> Tensor:
         if self.root is not None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import torch
 from botorch.sampling.pathwise.features import FeatureMap
 from botorch.sampling.pathwise.features.generators import (
@@ -13,7 +11,7 @@ from botorch.sampling.pathwise.features.generators import (
 from gpytorch.kernels import AdditiveKernel, ConstantKernel, Kernel, LinearKernel
 from torch import Tensor, nn
 
-from botorch_empirical.models.modules import EmpiricalKernel, product
+from botorch_empirical.models.modules import EmpiricalKernel, product, side_by_side
 
 
 class _KernelFeatures(FeatureMap):
@@ -55,43 +53,48 @@ class _SumFeatures(_KernelFeatures):
         self.parts = nn.ModuleList(parts)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _side_by_side(part(x) for part in self.parts)
+        return side_by_side([part(x) for part in self.parts])
 
 
 class _EmpiricalFeatures(_KernelFeatures):
-    """phi^T C^1/2, beside the base kernel's features less what Z explains of them."""
+    """phi^T C^1/2, beside the features of the residual and the additive kernel."""
 
     root: Tensor
-    explained: Tensor
 
     def __init__(self, kernel: EmpiricalKernel, **sizes: int) -> None:
         root = kernel.root
         if root is None:
             values, vectors = torch.linalg.eigh(kernel.whitened_covariance().detach())
             root = vectors * values.clamp_min(0).sqrt().unsqueeze(-2)
-        base = gen_kernel_features(kernel.basis.kernel, **sizes)
-        extra = [] if kernel.additive is None else [kernel.additive]
-        extra = [gen_kernel_features(part, **sizes) for part in extra]
-        width = root.shape[-1] + sum(part.num_outputs for part in (base, *extra))
-        super().__init__(kernel, width)
-        self.base = base
-        self.extra = nn.ModuleList(extra)
+        parts = []
+        if kernel.basis.has_residual:
+            parts.append(_ResidualFeatures(kernel, **sizes))
+        if kernel.additive is not None:
+            parts.append(gen_kernel_features(kernel.additive, **sizes))
+        super().__init__(kernel, root.shape[-1] + sum(p.num_outputs for p in parts))
+        self.parts = nn.ModuleList(parts)
         self.register_buffer("root", root)
+
+    def forward(self, x: Tensor) -> Tensor:
+        learned = product(self.kernel.basis(x), self.root)
+        return side_by_side([learned, *(part(x) for part in self.parts)])
+
+
+class _ResidualFeatures(_KernelFeatures):
+    """The base kernel's features, less what their values at Z explain."""
+
+    explained: Tensor
+
+    def __init__(self, kernel: EmpiricalKernel, **sizes: int) -> None:
+        base = gen_kernel_features(kernel.basis.kernel, **sizes)
+        super().__init__(kernel, base.num_outputs)
+        self.base = base
         explained = kernel.basis.whiten(base(kernel.basis.points))
         self.register_buffer("explained", explained.detach())
 
     def forward(self, x: Tensor) -> Tensor:
-        features = self.kernel.basis(x)
-        residual = self.base(x) - features @ self.explained
-        residual = self.kernel.residual.sqrt()[..., None, None] * residual
-        extra = [part(x) for part in self.extra]
-        return _side_by_side([product(features, self.root), residual, *extra])
-
-
-def _side_by_side(parts: Iterable[Tensor]) -> Tensor:
-    parts = list(parts)
-    rows = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
-    return torch.cat([part.expand(*rows, -1) for part in parts], -1)
+        residual = self.base(x) - self.kernel.basis(x) @ self.explained
+        return self.kernel.residual.sqrt()[..., None, None] * residual
 
 
 for _kernel, _features in {

@@ -1,0 +1,1 @@
+"""Priors for curves: one input, such as an epoch or a date, and a shared scale."""

@@ -1,0 +1,99 @@
+"""From fitted mixtures to a family, and from several families to one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from botorch_empirical.curves.blend import Blend
+from botorch_empirical.curves.family import CurveFamily
+from botorch_empirical.curves.grid import Grid
+from botorch_empirical.curves.mixture import Mixture
+from botorch_empirical.gaussian import add_diagonal, cholesky
+
+
+def as_family(grid: Grid, mixture: Mixture, **settings: Tensor) -> CurveFamily:
+    """A pool of one mixture. `settings` are those of `Blend`."""
+    noise, ones = white_noise(grid, mixture.covariance), mixture.mean.new_ones
+    root = cholesky(add_diagonal(mixture.covariance, -noise[:, grid.output]))
+    m = grid.outputs
+    prior = mixture.weights[None, :, None].repeat(1, 1, m)
+    blend = Blend(
+        ones(1), ones(1) * m > 1, prior, ones(1, m), 0 * ones(1, m), ones(1, m)
+    )
+    return CurveFamily(grid, mixture.mean, root, noise, blend._replace(**settings))
+
+
+def white_noise(grid: Grid, covariance: Tensor) -> Tensor:
+    """`C x m` variances: nearly as much noise as the covariances have room for."""
+    own = [grid.output == output for output in range(grid.outputs)]
+    noise = torch.stack([_least_eigenvalue(covariance[:, i][:, :, i]) for i in own], -1)
+    if grid.outputs > 1:
+        unit = noise[:, grid.output].rsqrt()
+        scaled = unit.unsqueeze(-1) * covariance * unit.unsqueeze(-2)
+        noise = noise * _least_eigenvalue(scaled).unsqueeze(-1)
+    return 0.95 * noise
+
+
+def _least_eigenvalue(matrices: Tensor) -> Tensor:
+    return torch.linalg.eigvalsh(matrices)[:, 0].clamp_min(1e-14)
+
+
+def pool(families: list[CurveFamily], shares: list[float]) -> CurveFamily:
+    """The pool of families on one grid, with weights in these proportions."""
+    families = _equally_many(families)
+    blends = [
+        family.blend._replace(share=family.blend.share * share / sum(shares))
+        for family, share in zip(families, shares, strict=True)
+    ]
+    return replace(
+        families[0],
+        mean=torch.cat([family.mean for family in families]),
+        root=torch.cat([family.root for family in families]),
+        noise=torch.cat([family.noise for family in families]),
+        blend=Blend(*map(torch.cat, zip(*blends, strict=True))),
+    )
+
+
+def independent(grid: Grid, families: list[CurveFamily]) -> CurveFamily:
+    """One family whose outputs are those of the given ones, unrelated."""
+    families = _equally_many(families)
+    roots = zip(*(family.root for family in families), strict=True)
+    share, joint, *by_output = zip(*(family.blend for family in families), strict=True)
+    return CurveFamily(
+        grid,
+        torch.cat([family.mean for family in families], -1),
+        torch.stack([torch.block_diag(*blocks) for blocks in roots]),
+        torch.cat([family.noise for family in families], -1),
+        Blend(share[0], joint[0], *(torch.cat(parts, -1) for parts in by_output)),
+    )
+
+
+def in_units(family: CurveFamily, centre: Tensor, unit: Tensor) -> CurveFamily:
+    """The family of `centre + unit * y`, for m centres and units."""
+    output = family.grid.output
+    return replace(
+        family,
+        mean=centre[output] + unit[output] * family.mean,
+        root=unit[output, None] * family.root,
+        noise=unit.square() * family.noise,
+    )
+
+
+def _equally_many(families: list[CurveFamily]) -> list[CurveFamily]:
+    """The same families, with components repeated until all mixtures are of one size."""
+    size = max(family.blend.prior.shape[1] for family in families)
+    widened = []
+    for family in families:
+        E, C, _ = family.blend.prior.shape
+        source = torch.arange(size, device=family.mean.device) % C
+        prior = (family.blend.prior / source.bincount()[:, None])[:, source]
+        mean, root, noise = (
+            part.unflatten(0, (E, C))[:, source].flatten(0, 1)
+            for part in (family.mean, family.root, family.noise)
+        )
+        blend = family.blend._replace(prior=prior)
+        widened.append(replace(family, mean=mean, root=root, noise=noise, blend=blend))
+    return widened

@@ -1,0 +1,76 @@
+"""How a curve's observations reweight and rescale the components of a prior."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from botorch_empirical.curves.mixture import DOF, student_evidence, student_scale
+from botorch_empirical.storage import storable
+
+
+class Evidence(NamedTuple):
+    """Sums over the observed values, as `batch x components x m` tensors."""
+
+    mahalanobis: Tensor
+    log_det: Tensor
+    count: Tensor
+
+
+class Belief(NamedTuple):
+    """The weight, scale and degrees of freedom, as `batch x components x m`."""
+
+    weights: Tensor
+    scale: Tensor
+    dof: Tensor
+
+
+@storable
+class Blend(NamedTuple):
+    """A fixed-weight pool of E mixtures, each of C components, for m outputs.
+
+    Attributes:
+        share: The `E` weights of the mixtures.
+        joint: `E` flags. In a joint mixture all outputs follow one component and one
+            scale; in the others each output has its own.
+        prior: The `E x C x m` weights of the components before any observation.
+        trust: `E x m` powers on the likelihood.
+        switch: `E x m` chances that a curve turns rougher than it has been.
+        inflation: `E x m` factors on the variance.
+    """
+
+    share: Tensor
+    joint: Tensor
+    prior: Tensor
+    trust: Tensor
+    switch: Tensor
+    inflation: Tensor
+
+    def coupled(self, evidence: Evidence) -> Evidence:
+        """As `batch x E x C x m`, and summed over the outputs in joint mixtures."""
+        parts = torch.broadcast_tensors(*evidence)
+        parts = [part.unflatten(-2, self.prior.shape[:2]) for part in parts]
+        joint = self.joint[:, None, None]
+        return Evidence(*(p.sum(-1, keepdim=True).where(joint, p) for p in parts))
+
+    def update(self, evidence: Evidence) -> Belief:
+        evidence = self.coupled(evidence)
+        trust, switch, inflation = (
+            value[:, None] for value in (self.trust, self.switch, self.inflation)
+        )
+        scale, log_prior = student_scale(*evidence[::2]), self.prior.log()
+        staying = (log_prior + trust * student_evidence(*evidence)).softmax(-2)
+        # A switch leads only to components that the curve is not too rough for.
+        switching = (log_prior - 3 * scale.clamp_min(1).log()).softmax(-2)
+        weights = self.share[:, None, None] * staying.lerp(switching, switch)
+        parts = weights, inflation * scale, DOF + evidence.count
+        return Belief(*(part.flatten(-3, -2) for part in parts))
+
+    def log_density(self, evidence: Evidence) -> Tensor:
+        """The `batch` log-densities of all the observed values."""
+        components = self.prior.log() + student_evidence(*self.coupled(evidence))
+        outputs = components.logsumexp(-2)
+        mixtures = outputs[..., 0].where(self.joint, outputs.sum(-1))
+        return (self.share.log() + mixtures).logsumexp(-1)

@@ -1,0 +1,150 @@
+"""A fitted prior for curves."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from botorch.models.transforms.input import InputTransform
+from torch import Tensor
+from torch.nn.functional import pad
+
+from botorch_empirical.curves import paths  # noqa: F401 (registers its rule)
+from botorch_empirical.curves.blend import Blend, Evidence
+from botorch_empirical.curves.grid import (
+    Grid,
+    GridBasis,
+    OffGridKernel,
+    off_grid_variances,
+)
+from botorch_empirical.curves.model import CurveGP, shared
+from botorch_empirical.curves.student import StudentMixture
+from botorch_empirical.curves.table import by_step, padded
+from botorch_empirical.data.datasets import CHUNK_ELEMENTS, Tasks
+from botorch_empirical.errors import InputError
+from botorch_empirical.gaussian import diagonal
+from botorch_empirical.models.checks import check_observations
+from botorch_empirical.models.modules import EmpiricalKernel, EmpiricalMean
+from botorch_empirical.storage import storable
+
+
+@storable
+@dataclass(frozen=True, eq=False, repr=False)
+class CurveFamily:
+    """Curves on one scale, as a pool of Student-t mixtures with C components in all.
+
+    Attributes:
+        grid: The M knots, in the unit interval.
+        mean: The components' `C x M` means, in the user's units.
+        root: `C x M x M` roots of their covariances without noise.
+        noise: Their `C x m` noise variances.
+        blend: Their weights, and how observations change them.
+        diverged: How many values of the history were ignored as diverged.
+    """
+
+    grid: Grid
+    mean: Tensor
+    root: Tensor
+    noise: Tensor
+    blend: Blend
+    diverged: int = 0
+
+    @property
+    def outputs(self) -> int:
+        return self.noise.shape[-1]
+
+    def describe(self) -> list[str]:
+        members, components, _ = self.blend.prior.shape
+        lines = [
+            f"curves on a shared scale, at {len(self.grid.steps.unique())} steps",
+            f"{members} Student-t mixtures of up to {components} components",
+        ]
+        if self.outputs > 1:
+            share = float(self.blend.share @ self.blend.joint.to(self.mean))
+            lines.append(
+                f"{self.outputs} outputs, modelled jointly with weight {share:.2f}"
+            )
+        if self.diverged:
+            lines.append(f"{self.diverged} diverged values ignored")
+        return lines
+
+    def condition(
+        self,
+        X: Tensor,
+        Y: Tensor,
+        Yvar: Tensor | None = None,
+        input_transform: InputTransform | None = None,
+    ) -> CurveGP:
+        """The model of `batch x n x m` values, NaN where missing.
+
+        X is `batch x n x 1`, or `n x 1` for steps that all the curves share.
+        """
+        if X.ndim == 2:
+            X = X.expand(*Y.shape[:-2], -1, -1)
+        check_observations(X, Y, Yvar, self.outputs, missing=True)
+        if X.shape[-1] != 1:
+            raise InputError(
+                f"Curves have one input, but train_X has shape {tuple(X.shape)}."
+            )
+        if Yvar is not None:
+            Yvar = Yvar.to(self.mean).where(~Y.isnan(), torch.nan)
+        return self.model(X.to(self.mean), Y.to(self.mean), Yvar, input_transform)
+
+    def model(
+        self,
+        X: Tensor,
+        Y: Tensor,
+        Yvar: Tensor | None,
+        transform: InputTransform | None = None,
+    ) -> CurveGP:
+        """`condition`, for float64 tensors that are known to be sound."""
+        basis = GridBasis(self.grid)
+        off_grid = OffGridKernel(basis, *self._off_grid)
+        kernel = EmpiricalKernel(basis, root=self.root, additive=off_grid)
+        mean = EmpiricalMean(basis, self.mean)
+        X = X.expand(*Y.shape[:-1], 1)
+        return CurveGP(X, Y, Yvar, mean, kernel, self.noise, self.blend, transform)
+
+    @cached_property
+    def _off_grid(self) -> tuple[Tensor, Tensor, Tensor]:
+        weights = (self.blend.share[:, None, None] * self.blend.prior).flatten(0, 1)
+        return off_grid_variances(self.grid, weights, self.mean, self.root)
+
+    @torch.no_grad()
+    def log_density(self, tasks: Tasks) -> Tensor:
+        """The `K` log-densities of whole tasks, whose X is in the unit interval."""
+        X, Y, Yvar = padded(by_step(tasks))
+        entries = Y[0].numel()
+        common = X.ndim == 2 and Yvar is None and self.outputs == 1
+        size = max(
+            1, CHUNK_ELEMENTS // (len(self.mean) * entries ** (1 if common else 2))
+        )
+        X, densities = X.expand(*Y.shape[:-1], 1), []
+        for rows in torch.arange(len(Y), device=Y.device).split(size):
+            model = self.model(X[rows], Y[rows], None if Yvar is None else Yvar[rows])
+            densities.append(self.blend.log_density(model.evidence))
+        return torch.cat(densities)
+
+    @torch.no_grad()
+    def sequential(self, X: Tensor, Y: Tensor) -> StudentMixture:
+        """The `b x n` forecasts of each of `b x n x 1` values from the earlier rows."""
+        model, y = self.model(X[..., :0, :], Y[..., :0, :], None), Y[..., 0]
+        X = shared(X)
+        solved = model.whitened(
+            pad(X, (0, 1)),
+            y,
+            self.noise.expand(-1, y.shape[-1]),
+            torch.ones_like(y[:1]),
+            False,
+        )
+        deviation = 1 / diagonal(solved.inverse_factor)
+        terms = (
+            solved.innovations.square(),
+            2 * deviation.log(),
+            torch.ones_like(deviation),
+        )
+        before = (pad(term.cumsum(-1), (1, -1)).mT.unsqueeze(-1) for term in terms)
+        weights, scale, dof = (p[..., 0] for p in self.blend.update(Evidence(*before)))
+        location = y.unsqueeze(-1) - (deviation * solved.innovations).mT
+        return StudentMixture(weights, location, scale * deviation.mT.square(), dof)
