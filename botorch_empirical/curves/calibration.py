@@ -72,7 +72,7 @@ def hold_out(family: CurveFamily, tasks: Tasks, components: int) -> Trial:
     parts = []
     for i, stagger in product(range(len(cuts)), (0, 2)[: min(m, 2)]):
         cut = cuts[(i + stagger * torch.arange(m, device=X.device)) % len(cuts)]
-        shown = (X <= cut) & (X < steps[-1])
+        shown = (cut >= X) & (steps[-1] > X)
         later = (~shown & Y.isfinite()).any(-1).any(0).nonzero()[:, 0]
         columns = later.flip(0)[:: 1 + len(later) // TARGETS]
         used = shown.any(-1).any(0)

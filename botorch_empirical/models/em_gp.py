@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from copy import deepcopy
 from typing import Any, Self
@@ -11,9 +10,8 @@ import torch
 from botorch.models.transforms.input import InputTransform
 from botorch.models.transforms.outcome import OutcomeTransform
 from gpytorch.kernels import Kernel
-from gpytorch.likelihoods import GaussianLikelihood, Likelihood
+from gpytorch.likelihoods import Likelihood
 from gpytorch.means import Mean
-from gpytorch.priors import LogNormalPrior
 from torch import Tensor
 
 from botorch_empirical.data.datasets import ExperimentDataset
@@ -26,7 +24,7 @@ from botorch_empirical.models.basis import (
     TrainableBasis,
     frozen_copy,
 )
-from botorch_empirical.models.gp import PriorGP, constant_noise
+from botorch_empirical.models.gp import PriorGP, noise_near
 from botorch_empirical.models.modules import EmpiricalKernel, EmpiricalMean
 
 
@@ -93,7 +91,7 @@ class EMEmpiricalGaussianProcess(PriorGP):
         kernel.additive = deepcopy(base_covar_module)
         noise = float(em_prior.likelihood_noise)
         if likelihood is None and train_Yvar is None:
-            likelihood = _noise_near(noise, train_X)
+            likelihood = noise_near(noise, train_X)
         super().__init__(
             train_X,
             train_Y,
@@ -212,11 +210,3 @@ class _KernelAtPoints(EmpiricalKernel):
 
     def whitened_covariance(self) -> Tensor:
         return whitened_covariance(self.basis, super().whitened_covariance())
-
-
-def _noise_near(noise: float, train_X: Tensor) -> GaussianLikelihood:
-    """Starts at `noise`, which is also the mode of its hyperprior."""
-    noise = max(noise, torch.finfo(train_X.dtype).tiny)
-    hyperprior = LogNormalPrior(math.log(noise) + 1, 1.0)
-    variance = train_X.new_full(train_X.shape[:-2], noise)
-    return constant_noise(variance, train_X, hyperprior)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import is_dataclass
@@ -25,7 +26,7 @@ from gpytorch.likelihoods import (
 )
 from gpytorch.means import Mean
 from gpytorch.mlls import MarginalLogLikelihood
-from gpytorch.priors import Prior
+from gpytorch.priors import LogNormalPrior, Prior
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
@@ -217,6 +218,14 @@ def constant_noise(
     tiny = torch.finfo(like.dtype).tiny
     likelihood.raw_noise.data = variance.clamp_min(tiny).log().unsqueeze(-1)
     return likelihood
+
+
+def noise_near(noise: float, train_X: Tensor) -> GaussianLikelihood:
+    """A likelihood that starts at `noise`, which is also the mode of its hyperprior."""
+    noise = max(noise, torch.finfo(train_X.dtype).tiny)
+    hyperprior = LogNormalPrior(math.log(noise) + 1, 1.0)
+    variance = train_X.new_full(train_X.shape[:-2], noise)
+    return constant_noise(variance, train_X, hyperprior)
 
 
 def unexpanded(X: Tensor) -> Tensor:

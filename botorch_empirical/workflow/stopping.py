@@ -1,0 +1,187 @@
+"""Early stopping: end a run that is unlikely to finish ahead of the best so far."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from botorch.posteriors import Posterior
+from botorch.sampling import SobolQMCNormalSampler
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
+
+from botorch_empirical.curves.family import CurveFamily
+from botorch_empirical.errors import InputError
+
+if TYPE_CHECKING:
+    from botorch_empirical.workflow.prior import EmpiricalPrior
+
+Curves = Tensor | np.ndarray | Sequence[Any]
+
+SPIKE = 5.0  # times a curve's median change
+DIVERGED = 20.0  # times the interquartile range of final values
+PAIRS_AT_ONCE = 2**19  # of steps, summed over the curves in one batch
+
+
+class StopRule:
+    """Stops a run when its chance of ending better than the best is below `risk`.
+
+    The methods take `steps` and `values` of one run, or of B runs as `B x n` tensors
+    or lists of unequal lists. Runs may share one row of steps. NaN means no report.
+
+    Args:
+        prior: A prior from `fit_prior`, with the step as its only input.
+        risk: The largest chance of a winner that a stopped run may have had.
+        final_step: The step at which runs are compared; by default the prior's last.
+        maximize: Whether higher values are better; by default as in the prior.
+        output: Which of the prior's outputs the values are.
+    """
+
+    def __init__(
+        self,
+        prior: EmpiricalPrior,
+        risk: float = 0.05,
+        final_step: float | None = None,
+        maximize: bool | None = None,
+        output: int = 0,
+    ) -> None:
+        if prior.bounds.shape[-1] != 1:
+            raise InputError(
+                "Early stopping needs a prior for curves, with the step as its only "
+                f"input, but this one has {prior.bounds.shape[-1]} inputs."
+            )
+        if not 0 < risk < 1:
+            raise InputError(f"risk must lie between 0 and 1, not {risk!r}.")
+        self._batched = isinstance(prior.family, CurveFamily)
+        self._outputs = prior.family.outputs if self._batched else 1
+        if output not in range(self._outputs):
+            raise InputError(f"The prior has no curve output {output}.")
+        self.prior, self.risk, self.output = prior, risk, output
+        self.final_step = float(
+            prior.bounds[1, 0] if final_step is None else final_step
+        )
+        if not math.isfinite(self.final_step):
+            raise InputError(f"final_step must be finite, not {final_step!r}.")
+        maximize = prior.maximize if maximize is None else maximize
+        self.maximize = maximize[output] if isinstance(maximize, tuple) else maximize
+        self._sign = 1.0 if self.maximize else -1.0
+        nothing = prior.bounds.new_empty(0)
+        quartiles = self._final(nothing, nothing).quantile(
+            nothing.new_tensor([0.25, 0.75])
+        )
+        low, high = quartiles[:, 0, output].tolist()
+        self._typical, self._spread = (low + high) / 2, high - low
+
+    def should_stop(self, steps: Curves, values: Curves, best: float | None) -> Tensor:
+        """For each run, whether to stop it. `best` is the best final value, if any."""
+        return self.probability_of_beating(steps, values, best) < self.risk
+
+    def final_value(self, steps: Curves, values: Curves) -> Posterior:
+        """The `B x 1 x m` distribution of what the runs will report at the end."""
+        x, y = self._reports(steps, values)
+        return self._final(x, self._without_spikes(y))
+
+    @torch.no_grad()
+    def probability_of_beating(
+        self, steps: Curves, values: Curves, best: float | None
+    ) -> Tensor:
+        """For each run, the chance that its final value is better than `best`.
+
+        It is 1 while there is no best or no report, and 0 for a run that diverged.
+        """
+        x, y = self._reports(steps, values)
+        if best is None or not math.isfinite(best) or not y.numel():
+            return y.new_ones(y.shape[:-1])
+        shape, x, y = y.shape[:-1], torch.atleast_2d(x), torch.atleast_2d(y)
+        size = max(1, PAIRS_AT_ONCE // y.shape[-1] ** 2) if self._batched else 1
+        parts = zip(x.split(size), self._without_spikes(y).split(size), strict=True)
+        below = torch.cat([self._chance_below(*part, float(best)) for part in parts])
+        chance = (1 - below if self.maximize else below).clamp(0, 1)
+        chance = chance.where(y.isfinite().any(-1), 1.0)
+        return chance.where(~self._diverged(y, float(best)), 0.0).reshape(shape)
+
+    def _chance_below(self, x: Tensor, y: Tensor, best: float) -> Tensor:
+        if self._batched:
+            return self._final(x, y).cdf(y.new_tensor(best))[:, 0, self.output]
+        seen = y[0].isfinite()
+        sampler = SobolQMCNormalSampler(torch.Size([2048]), seed=0)
+        draws = sampler(self._final(x[0, seen], y[0, seen]))
+        return (draws < best).to(y).mean()[None]
+
+    def _final(self, x: Tensor, y: Tensor) -> Any:
+        Y = y.new_full((*y.shape, self._outputs), torch.nan)
+        Y[..., self.output] = y
+        model = self.prior.condition(x.unsqueeze(-1), Y)
+        return model.posterior(
+            x.new_tensor([[self.final_step]]), observation_noise=True
+        )
+
+    def _reports(self, steps: Curves, values: Curves) -> tuple[Tensor, Tensor]:
+        """Steps and values of one shape, in order of step, with the gaps moved last."""
+        x, y = (_as_rows(given).to(self.prior.bounds) for given in (steps, values))
+        n = y.shape[-1]
+        if x.ndim == 1 and y.ndim == 2:
+            x = x[:n]
+        if x.shape not in (y.shape, (n,)) or not (x.isfinite() | y.isnan()).all():
+            raise InputError(
+                f"Each value needs a finite step, but steps has shape {tuple(x.shape)} "
+                f"and values has shape {tuple(y.shape)}."
+            )
+        if not y.numel():
+            return x.expand_as(y), y
+        x, order = x.where(~y.isnan(), torch.inf).sort(stable=True)
+        y = y.gather(-1, order)
+        # Runs that pad with the same steps can share one factorisation.
+        usual = torch.atleast_2d(x).amin(0).nan_to_num(posinf=self.final_step)
+        return x.where(x.isfinite(), usual), y
+
+    def _without_spikes(self, y: Tensor) -> Tensor:
+        """Bridge lone outliers. A sudden turn for the worse waits for a second report."""
+        y = y.where(y.isfinite(), torch.nan)
+        if y.shape[-1] < 3:
+            return y
+        usual = y.diff().abs().nanmedian(-1, keepdim=True).values
+        limit = SPIKE * usual + 0.02 * self._spread
+        before, after = (
+            pad(y, (1, -1), value=torch.nan),
+            pad(y, (-1, 1), value=torch.nan),
+        )
+        lone = (y > before.maximum(after) + limit) | (y < before.minimum(after) - limit)
+        sudden = after.isnan() & (self._sign * (before - y) > limit)
+        sudden &= ~pad(lone, (1, -1))
+        return y.where(~lone, (before + after) / 2).where(~sudden, torch.nan)
+
+    def _diverged(self, y: Tensor, best: float) -> Tensor:
+        """Infinitely bad, or twice in a row far behind all else and not recovering."""
+        last = (~y.isnan()).sum(-1, keepdim=True) + y.new_tensor([0, 1]).long()
+        previous, latest = (
+            (self._sign * pad(y, (2, 0), value=torch.nan)).gather(-1, last).T
+        )
+        far = (
+            min(self._sign * best, self._sign * self._typical) - DIVERGED * self._spread
+        )
+        return (latest == -torch.inf) | ((previous < far) & (latest <= previous))
+
+
+def _as_rows(given: Curves) -> Tensor:
+    """An `n` or `B x n` tensor, in which NaN pads the shorter rows."""
+    try:
+        if not isinstance(given, Tensor) and len(given) and np.ndim(given[0]):
+            rows = [_as_rows(row) for row in given]
+            return pad_sequence(rows, batch_first=True, padding_value=torch.nan)
+        tensor = (
+            given if isinstance(given, Tensor) else torch.tensor(np.array(given, float))
+        )
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"Steps and values must be lists of numbers: {error}"
+        ) from error
+    if tensor.ndim not in (1, 2):
+        raise InputError(
+            f"Steps and values must have the shape n or B x n, not {tuple(tensor.shape)}."
+        )
+    return tensor.detach().double()
