@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from botorch.models.model import Model
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import Tensor
@@ -66,6 +67,14 @@ class EMPriorContainer(Storable):
     convergence: Convergence = field(default_factory=Convergence)
     datasets: Tasks | None = field(default=None, metadata={"saved": False})
     options: EMOptions | None = field(default=None, metadata={"saved": False})
+
+    def condition(
+        self, train_X: Tensor, train_Y: Tensor, train_Yvar: Tensor | None = None
+    ) -> Model:
+        """The BoTorch model of a new task with these observations."""
+        from botorch_empirical.models.em_gp import EMEmpiricalGaussianProcess
+
+        return EMEmpiricalGaussianProcess(train_X, train_Y, self, train_Yvar=train_Yvar)
 
     def __repr__(self) -> str:
         M, d = self.X_inducing.shape

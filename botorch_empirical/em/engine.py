@@ -37,6 +37,8 @@ def run_em(
         history: A list that receives the result of each step.
     """
     count = layout.Z.new_ones(len(layout.sizes)) if weights is None else weights
+    if options.noise_factor != 1:
+        layout = layout.with_noise(layout.noise * options.noise_factor)
     steps: Iterator[tuple[Estimate, Tensor]]
     if (
         isinstance(layout, GridLayout)
@@ -61,16 +63,22 @@ def run_em(
     observations = float((count.detach() * layout.sizes).sum())
     objective = tuple(-(float(d) / observations + LOG_2PI) / 2 for d in deviances)
     Sigma = estimate.Sigma
+    if options.final_shrinkage:
+        Sigma = shrink(Sigma, layout.base.Sigma, options.final_shrinkage)
     if options.final_variance is not None:
         Sigma = Sigma * (options.final_variance / Sigma.diagonal().mean())
     return Moments(estimate.mu, Sigma), Convergence(converged, objective)
 
 
 def dense_steps(
-    layout: Layout, options: EMOptions, start: Moments | None, count: Tensor
+    layout: Layout,
+    options: EMOptions,
+    start: Moments | None = None,
+    count: Tensor | None = None,
 ) -> Iterator[tuple[Moments, Tensor]]:
     """Each step's result, with the deviance at its start."""
     moments = start or initial_moments(layout, options)
+    count = layout.Z.new_ones(len(layout.sizes)) if count is None else count
     weights = Weights(count, count)
     expect = layout.e_step(weights)
     while True:

@@ -15,11 +15,13 @@ from botorch_empirical.errors import InputError
 class EMOptions:
     """The options of `pretrain_em_prior` that steer the loop, checked once.
 
-    Two more come from tuning.
+    The others come from tuning.
 
     Attributes:
         nugget: Added to the diagonal of the start on a grid. Through a kernel that is
             smoother than the data, the first E-step would extrapolate wildly.
+        noise_factor: The steps run with the layout's noise times this.
+        final_shrinkage: One more shrinkage, after the last step.
         final_variance: The mean variance at Z that the result is scaled to.
     """
 
@@ -31,6 +33,8 @@ class EMOptions:
     init_mode: str = "kernel"
     covariance_shrinkage: float = 0.0
     nugget: float = 0.0
+    noise_factor: float = 1.0
+    final_shrinkage: float = 0.0
     final_variance: float | None = None
 
     def __post_init__(self) -> None:
@@ -43,6 +47,12 @@ class EMOptions:
             raise InputError(
                 f"init_mode must be 'kernel' or 'naive', not {self.init_mode!r}."
             )
+
+    @property
+    def total_shrinkage(self) -> float:
+        """That of the last step and the final one together."""
+        a, b = self.covariance_shrinkage, self.final_shrinkage
+        return a + b - a * b
 
     def prior_strength(self, M: int) -> float:
         """The weight, in tasks, of the inverse-Wishart prior on M points."""

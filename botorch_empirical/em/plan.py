@@ -18,7 +18,7 @@ from botorch_empirical.em.layout import build_layout
 from botorch_empirical.em.options import EMOptions
 from botorch_empirical.em.scaling import diverged, is_flat, match_units, scaled
 from botorch_empirical.em.statistics import Layout
-from botorch_empirical.em.tuning import Choice, Tuner
+from botorch_empirical.em.tuning import Tuner
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +55,7 @@ class Plan:
             self.mean,
             self.kernel,
             self.interpolate,
-            self.options.covariance_shrinkage,
+            self.options.total_shrinkage,
             replace(record, stopped_early=stopped_early, left_out=self.left_out),
             self.tasks,
             self.options,
@@ -74,17 +74,14 @@ def make_plan(
     layout = build_layout(tasks, mean, kernel, 0.0, inducing_points, interpolate)
     variance = float(layout.base.Sigma.diagonal().mean())
 
-    choice = Choice(tuner.noise or 0.0, tuner.shrinkage or 0.0, steps)
+    trial = tuner.untuned(0.0)
     if tuner.shrinkage is None and is_flat(tasks):
-        choice = Choice(1e-4 * variance if tuner.noise is None else tuner.noise, 1.0, 0)
+        trial = tuner.untuned(1e-4 * variance, num_em_iterations=0)
     elif tuner.is_open:
         Z = layout.Z if isinstance(layout, InducingLayout) else None
-        choice = replace(tuner, kernel=kernel).choose(tasks, Z)
-    layout = layout.with_noise(choice.noise)
-    options, shortened = (
-        choice.applied_to(tuner.options, variance),
-        choice.steps < steps,
-    )
+        trial = replace(tuner, kernel=kernel).choose(tasks, Z)
+    layout, options = layout.with_noise(trial.noise), trial.finished_options(variance)
+    shortened = options.num_em_iterations < steps
     return Plan(tasks, mean, kernel, layout, options, interpolate, shortened, left_out)
 
 

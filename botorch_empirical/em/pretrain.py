@@ -61,6 +61,7 @@ def pretrain_em_prior(
             diverged tasks, and keeps the base prior if there is nothing to learn.
 
     Example:
+        >>> import torch
         >>> from gpytorch.kernels import MaternKernel, ScaleKernel
         >>> from gpytorch.means import ConstantMean
         >>> X = torch.linspace(0, 1, 12)[:, None]

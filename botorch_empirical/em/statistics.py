@@ -77,7 +77,8 @@ class Layout(ABC):
     noise: Tensor | float
 
     def with_noise(self, noise: Tensor | float) -> Self:
-        return replace(self, noise=noise)
+        same = isinstance(noise, float) and isinstance(self.noise, float)
+        return self if same and noise == self.noise else replace(self, noise=noise)
 
     @abstractmethod
     def distances(self, moments: Moments) -> Distances:

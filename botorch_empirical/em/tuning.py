@@ -1,8 +1,9 @@
 """Noise, shrinkage and the number of steps, chosen on held-out tasks.
 
 EM's own likelihood cannot choose them: with few tasks it grows without bound as the
-noise and the shrinkage go to zero. So EM runs on several folds in step. Every so
-often, the values that best predict the folds' held-out tasks replace the current ones.
+noise and the shrinkage go to zero. So EM runs on several folds. After some of its
+steps, the noise, a last shrinkage and the scale of Sigma are fitted to the tasks that
+the folds hold out. The run on the whole history repeats the best of these trials.
 """
 
 from __future__ import annotations
@@ -10,8 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch.kernels import Kernel
@@ -19,14 +19,14 @@ from gpytorch.means import Mean
 from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks
-from botorch_empirical.em.base import Moments, gram
-from botorch_empirical.em.engine import initial_moments, maximize, shrink
+from botorch_empirical.em.base import gram
+from botorch_empirical.em.engine import dense_steps
 from botorch_empirical.em.layout import build_layout
 from botorch_empirical.em.options import EMOptions
 from botorch_empirical.em.probe import Prediction, Probe, make_probe
 from botorch_empirical.em.scaling import outcome_unit
 from botorch_empirical.em.search import Search, Variable, positive
-from botorch_empirical.em.statistics import Layout, Weights
+from botorch_empirical.em.statistics import Layout
 from botorch_empirical.em.subsets import (
     Subsets,
     draw_subsets,
@@ -36,7 +36,7 @@ from botorch_empirical.em.subsets import (
 )
 
 FOLDS = 5
-ENOUGH_HELD_OUT = 40  # tasks; with that many in one fold, the others are not run
+ENOUGH_HELD_OUT = 40  # tasks; once folds hold out that many, the others are not run
 MAX_TASKS = 2000
 MAX_POINTS = 640
 MAX_ROWS, MAX_TASK_ROWS = 2**15, 400  # with inducing points
@@ -45,23 +45,38 @@ TIE, HOPELESS = 0.002, 0.03  # losses of held-out log-likelihood per observation
 NOISE_FLOOR = 1e-6  # as a share of the outcomes' variance
 
 
-class Choice(NamedTuple):
-    """Settings for one run of EM."""
+class Trial(NamedTuple):
+    """A run of EM, the finish that suits it, and its held-out score.
 
+    Attributes:
+        options: The options of the run, without the finish.
+        em_noise: The noise of the run.
+        noise: The noise for predictions.
+        shrinkage: The last shrinkage.
+        scale: `tr Sigma / tr k(Z, Z)` at the end; None leaves Sigma as it is.
+        score: The log-likelihood per observation.
+    """
+
+    options: EMOptions
+    em_noise: float
     noise: float
-    shrinkage: float
-    steps: int
-    scale: float | None = None  # tr Sigma / tr k(Z, Z) at the end
-    nugget: float = 0.0
+    shrinkage: float = 0.0
+    scale: float | None = None
+    score: float = -math.inf
 
-    def applied_to(self, options: EMOptions, base_variance: float) -> EMOptions:
+    def finished_options(self, base_variance: float) -> EMOptions:
         return replace(
-            options,
-            num_em_iterations=self.steps,
-            covariance_shrinkage=self.shrinkage,
-            nugget=self.nugget,
+            self.options,
+            noise_factor=self.em_noise / self.noise if self.noise else 1.0,
+            final_shrinkage=self.shrinkage,
             final_variance=self.scale and self.scale * base_variance,
         )
+
+
+class Fold(NamedTuple):
+    layout: Layout
+    held_out: Subsets
+    probe: Probe
 
 
 @dataclass(frozen=True)
@@ -74,133 +89,135 @@ class Tuner:
     noise: float | None
     shrinkage: float | None
 
-    def choose(self, tasks: Tasks, inducing_points: Tensor | None) -> Choice:
-        generator = torch.Generator().manual_seed(0)
-        tasks = _affordable(tasks, inducing_points is None, generator)
-        count = min(512, max(128, len(tasks) // FOLDS))
-        start = self.without_history(tasks, count, generator)
-        steps = self.options.num_em_iterations
-        if len(tasks) == 1 or steps == 0:
-            return start if self.shrinkage is None else start._replace(steps=steps)
-
-        held_out = _folds(len(tasks), generator, tasks.X)
-        modules, each = (self.mean, self.kernel), count // len(held_out)
-        layouts = [
-            build_layout(tasks.select(~mask), *modules, start.noise, inducing_points)
-            for mask in held_out
-        ]
-        subsets = [
-            draw_subsets(tasks.select(mask), SUBSET_SIZE, each, generator)
-            for mask in held_out
-        ]
-        scored = list(
-            self._run_folds(layouts, subsets, start, outcome_unit(tasks) ** 2)
-        )
-        if self.may_stop:
-            best = max(score for score, _ in scored)
-            scored = [pair for pair in scored if pair[0] >= best - TIE]
-        choice = scored[-1][1]
-        if self.shrinkage is None and len(tasks) == 2:  # folds of one have no scatter
-            return choice._replace(shrinkage=1.0)
-        return choice
-
     @property
     def is_open(self) -> bool:
         return self.noise is None or self.shrinkage is None
 
-    @property
-    def may_stop(self) -> bool:
-        return self.shrinkage is None and self.options.em_convergence_tol is not None
+    def untuned(self, noise: float, **changes: Any) -> Trial:
+        """The user's settings, with `noise` where they give none."""
+        noise = noise if self.noise is None else self.noise
+        shrinkage = self.shrinkage or 0.0
+        options = replace(self.options, covariance_shrinkage=shrinkage, **changes)
+        return Trial(options, noise, noise)
 
-    def without_history(
-        self, tasks: Tasks, count: int, generator: torch.Generator
-    ) -> Choice:
+    def choose(self, tasks: Tasks, inducing_points: Tensor | None) -> Trial:
+        generator = torch.Generator().manual_seed(0)
+        tasks = _affordable(tasks, inducing_points is None, generator)
+        count = min(512, max(128, len(tasks) // FOLDS))
+        variance, steps = outcome_unit(tasks) ** 2, self.options.num_em_iterations
+        noise = self._base_noise(
+            draw_subsets(tasks, SUBSET_SIZE, count, generator), variance
+        )
+        if steps == 0 or (len(tasks) == 1 and self.shrinkage is None):
+            return self.untuned(noise, num_em_iterations=0)
+        trial = self.untuned(noise, nugget=max(0.0, noise - (self.noise or noise)))
+        if len(tasks) == 1:
+            return trial
+
+        masks, folds = fold_masks(len(tasks), generator, tasks.X), []
+        for mask in masks:
+            modules, each = (self.mean, self.kernel), count // len(masks)
+            layout = build_layout(
+                tasks.select(~mask), *modules, trial.noise, inducing_points
+            )
+            held_out = draw_subsets(tasks.select(mask), SUBSET_SIZE, each, generator)
+            folds.append(
+                Fold(layout, held_out, make_probe(layout, held_out.X, *modules))
+            )
+
+        (pilot,) = self._trials(folds, trial, {min(2, steps)}, variance)
+        trial = self._after_pilot(pilot)
+        best = self._best(pilot, folds, trial, variance)
+        if self.shrinkage is None and len(tasks) == 2:  # folds of one have no scatter
+            return best._replace(shrinkage=1.0)
+        return best
+
+    def _base_noise(self, subsets: Subsets, variance: float) -> float:
         """The noise that goes with the best multiple of the base kernel."""
-        subsets = draw_subsets(tasks, SUBSET_SIZE, count, generator)
-        variance, rows = outcome_unit(tasks) ** 2, subsets.real.sum()
         mean, K = self.mean(subsets.X), gram(self.kernel, subsets.X)
 
         def score(scale: Tensor, noise: Tensor) -> Tensor:
-            return subsets.log_likelihood(mean, scale * K, noise) / rows
+            return subsets.log_likelihood(mean, scale * K, noise) / subsets.real.sum()
 
         variables = [
             positive(1, 1e-6, 1e6, K),
-            learned_noise(0.1 * variance, variance, K),
+            learned_noise(variance / 10, variance, K),
         ]
-        found = _maximum(score, variables, variance)[1][1]
-        noise = found if self.noise is None else self.noise
-        nugget = max(0.0, found - noise)
-        return Choice(noise, self.shrinkage or 0.0, 0, nugget=nugget)
+        return _maximum(score, variables, variance)[1][1]
 
-    def _run_folds(
-        self,
-        layouts: list[Layout],
-        subsets: list[Subsets],
-        choice: Choice,
-        variance: float,
-    ) -> Iterator[tuple[float, Choice]]:
-        """The held-out score and the best settings after some of the steps."""
-        options = replace(self.options, covariance_shrinkage=0.0, nugget=choice.nugget)
-        probes = [
-            make_probe(layout, part.X, self.mean, self.kernel)
-            for layout, part in zip(layouts, subsets, strict=True)
-        ]
-        estimates = [initial_moments(layout, options) for layout in layouts]
+    def _after_pilot(self, pilot: Trial) -> Trial:
+        """Half of the pilot's shrinkage acts at every step; the finish adds more."""
+        options = pilot.options
         if self.shrinkage is None:
-            choice = choice._replace(shrinkage=0.5)
-        best, checkpoint = -math.inf, 1
-        for step in range(1, options.num_em_iterations + 1):
-            estimates = list(map(partial(_step, options=options), layouts, estimates))
-            if step in (checkpoint, options.num_em_iterations):
-                predictions = map(Probe.predict, probes, estimates)
-                folds = list(zip(predictions, subsets, strict=True))
-                score, choice = self._best_weights(folds, choice, variance)
-                yield score, choice._replace(steps=step)
-                if self.may_stop and score < best - HOPELESS:
-                    return
-                best, checkpoint = max(best, score), 2 * checkpoint
-                if not math.isclose(choice.noise, layouts[0].noise, rel_tol=0.1):
-                    layouts = [layout.with_noise(choice.noise) for layout in layouts]
-            estimates = [
-                Moments(mu, shrink(Sigma, layout.base.Sigma, choice.shrinkage))
-                for layout, (mu, Sigma) in zip(layouts, estimates, strict=True)
-            ]
+            options = replace(options, covariance_shrinkage=pilot.shrinkage / 2)
+        em_noise = max(pilot.noise, pilot.em_noise / 4)
+        return pilot._replace(
+            options=options, em_noise=em_noise, shrinkage=pilot.shrinkage / 2
+        )
 
-    def _best_weights(
-        self, folds: list[tuple[Prediction, Subsets]], last: Choice, variance: float
-    ) -> tuple[float, Choice]:
-        """The best held-out log-likelihood per observation, and its settings."""
-        rows = sum(float(subsets.real.sum()) for _, subsets in folds)
+    def _best(
+        self, pilot: Trial, folds: list[Fold], start: Trial, variance: float
+    ) -> Trial:
+        """The longest trial among those that tie for the best score."""
+        steps = self.options.num_em_iterations
+        if self.shrinkage is not None or self.options.em_convergence_tol is None:
+            return next(self._trials(folds, start, {steps}, variance))
+        best, top = pilot, pilot.score
+        checkpoints = {2**k for k in range(int(steps).bit_length())} - {2} | {steps}
+        for trial in self._trials(folds, start, checkpoints, variance):
+            if trial.score < top - HOPELESS and trial.options.num_em_iterations > 1:
+                break
+            top = max(top, trial.score)
+            best = trial if trial.score >= top - TIE else best
+        return best
+
+    def _trials(
+        self, folds: list[Fold], trial: Trial, checkpoints: set[int], variance: float
+    ) -> Iterator[Trial]:
+        """One run of EM on all folds in step, finished at each checkpoint."""
+        runs = [
+            dense_steps(fold.layout.with_noise(trial.em_noise), trial.options)
+            for fold in folds
+        ]
+        for step, results in zip(
+            range(1, max(checkpoints) + 1), zip(*runs, strict=True), strict=False
+        ):
+            if step in checkpoints:
+                pairs = [
+                    (fold.probe.predict(moments), fold.held_out)
+                    for fold, (moments, _) in zip(folds, results, strict=True)
+                ]
+                trial = self._finished(pairs, trial, variance)
+                yield trial._replace(
+                    options=replace(trial.options, num_em_iterations=step)
+                )
+
+    def _finished(
+        self, pairs: list[tuple[Prediction, Subsets]], last: Trial, variance: float
+    ) -> Trial:
+        rows = sum(subsets.real.sum() for _, subsets in pairs)
 
         def score(learned: Tensor, explained: Tensor, free: Tensor) -> Tensor:
-            noise = free if self.noise is None else self.noise
-            totals = []
-            for p, subsets in folds:
-                if (a := self.shrinkage) is None:
-                    latent = p.shrunk(learned / p.scale, explained)
-                else:
-                    latent = p.shrunk(1 - a, a * p.scale)
-                totals.append(subsets.log_likelihood(p.mean, latent, noise))
+            noise, totals = free if self.noise is None else self.noise, []
+            for p, subsets in pairs:
+                weights = (
+                    (learned / p.scale, explained) if self.shrinkage is None else (1, 0)
+                )
+                totals.append(subsets.log_likelihood(p.mean, p.shrunk(*weights), noise))
             return torch.stack(totals).sum() / rows
 
-        a, scale = last.shrinkage, last.scale or float(folds[0][0].scale)
-        like = folds[0][0].mean
+        # On a log scale, a value that starts near zero would stay there.
+        like, a = pairs[0][0].mean, min(max(last.shrinkage, 0.05), 0.95)
+        scale = last.scale or max(float(pairs[0][0].scale), 0.1)
         variables = [positive(scale * share, 1e-6, 1e3, like) for share in (1 - a, a)]
-        variables.append(learned_noise(last.noise, variance, like))
+        variables.append(learned_noise(last.em_noise, variance, like))
         value, (learned, explained, noise) = _maximum(score, variables, variance)
         if self.noise is None:
             last = last._replace(noise=noise)
         if self.shrinkage is None:
             scale = learned + explained
             last = last._replace(shrinkage=explained / scale, scale=scale)
-        return value, last
-
-
-def _step(layout: Layout, moments: Moments, options: EMOptions) -> Moments:
-    ones = layout.Z.new_ones(len(layout.sizes))
-    weights = Weights(ones, ones)
-    statistics = layout.expect(moments, weights)
-    return maximize(moments, statistics, weights, layout.base, options)
+        return last._replace(score=value)
 
 
 def learned_noise(start: float, variance: float, like: Tensor) -> Variable:
@@ -229,7 +246,7 @@ def _affordable(tasks: Tasks, on_grid: bool, generator: torch.Generator) -> Task
     return thin_rows(tasks, MAX_TASK_ROWS)
 
 
-def _folds(K: int, generator: torch.Generator, like: Tensor) -> list[Tensor]:
+def fold_masks(K: int, generator: torch.Generator, like: Tensor) -> list[Tensor]:
     """`K` masks of the held-out tasks."""
     folds = min(FOLDS, K)
     fold = permutation(K, generator, like) % folds

@@ -158,7 +158,8 @@ class KernelStep:
         if self.use_adam:
             Search(objective, variables).adam(self.adam_steps, self.adam_lr)
         else:
-            Search(objective, variables).lbfgs(self.max_iter, tolerance=3e-4)
+            tolerance = 1e-7 if self.move_points else 3e-4  # points gain in small steps
+            Search(objective, variables).lbfgs(self.max_iter, tolerance)
         return plan.with_modules(mean, kernel, Z.detach())
 
     def _draw(self, tasks: Tasks, generator: torch.Generator) -> Subsets:

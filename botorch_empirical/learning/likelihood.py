@@ -21,6 +21,7 @@ from botorch_empirical.em.scaling import outcome_unit
 from botorch_empirical.em.search import Search
 from botorch_empirical.em.statistics import Layout
 from botorch_empirical.em.subsets import Subsets, subsets_at
+from botorch_empirical.em.tuning import HOPELESS, fold_masks
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import add_diagonal, interpolation_root, whiten
 from botorch_empirical.learning.base import SelfFittingMLL
@@ -91,12 +92,28 @@ class EMEmpiricalMarginalLogLikelihood(SelfFittingMLL):
         return torch.stack(list(self._terms())).sum()
 
     def fit(self) -> None:
+        """Maximise. Through EM there may be no maximum, as EM can learn each task by
+        heart, so steps that harm the prediction of held-out tasks are refused.
+        """
         unit = outcome_unit(self.tasks)
+        guarded = self.model.em_options is not None and len(self.tasks) > 1
+        best = -math.inf
 
         def objective() -> Iterator[Tensor]:
+            nonlocal best
+            if guarded:
+                score = self._held_out_score()
+                best = max(best, score)
+                if score < best - HOPELESS:
+                    yield torch.tensor(-math.inf)
+                    return
             yield from self._terms()
             yield torch.tensor(math.log(unit))  # free of units
 
+        if guarded:  # the noise would reach the refusal before the kernel has moved
+            noise = set(self.likelihood.parameters())
+            others = [v for v in variables_of(self, unit) if v.parameter not in noise]
+            Search(objective, others).lbfgs(max_iter=50, tolerance=1e-5)
         Search(objective, variables_of(self, unit)).lbfgs(max_iter=100, tolerance=1e-6)
 
     def train(self, mode: bool = True) -> Self:
@@ -104,6 +121,20 @@ class EMEmpiricalMarginalLogLikelihood(SelfFittingMLL):
             with torch.no_grad():
                 self.model.set_prior(*self._moments(self._layout()))
         return super().train(mode)
+
+    @torch.no_grad()
+    def _held_out_score(self) -> float:
+        layout, total, rows = self._layout(), 0.0, 0
+        generator = torch.Generator().manual_seed(0)
+        for mask in fold_masks(len(self.tasks), generator, layout.Z):
+            moments = run_em(layout, self.model.em_options, None, (~mask).to(layout.Z))[
+                0
+            ]
+            total += float(
+                layout.distances(moments).log_likelihood(layout.sizes)[mask].sum()
+            )
+            rows += int(layout.sizes[mask].sum())
+        return total / rows
 
     def _terms(self) -> Iterator[Tensor]:
         model, layout = self.model, self._layout()
@@ -137,7 +168,7 @@ class EMEmpiricalMarginalLogLikelihood(SelfFittingMLL):
             return Moments(
                 prior.mu_inducing.to(layout.Z), prior.Sigma_inducing.to(layout.Z)
             )
-        return run_em(layout, prior.options or self.model.em_options)[0]
+        return run_em(layout, self.model.em_options)[0]
 
     def _history(self) -> Tasks:
         """The tasks in the model's dtype and on its device."""
