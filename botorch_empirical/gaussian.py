@@ -200,16 +200,10 @@ def _kl_of_factors(shift: Tensor, L_p: Tensor, L_q: Tensor) -> Tensor:
     ratio = diagonal(L_p) / diagonal(L_q)
     total = 2 * (ratio - 1 - ratio.log()).clamp_min(0).sum(-1)
     total = total + whiten(L_q, shift[..., None]).square().sum((-2, -1))
-    return (total + _squared_norm_of_solve(L_q, L_p)) / 2
-
-
-def _squared_norm_of_solve(L_q: Tensor, L_p: Tensor) -> Tensor:
-    """`|L_q^-1 (L_p - L_q)|^2`, skipping the zeros above the diagonal."""
-    half = L_q.shape[-1] // 2 if L_q.shape[-1] > 2 * BLOCK else None
-    if half is None:
-        return whiten(L_q, L_p - L_q).square().sum((-2, -1))
-    left = whiten(L_q, L_p[..., :half] - L_q[..., :half]).square().sum((-2, -1))
-    return left + _squared_norm_of_solve(L_q[..., half:, half:], L_p[..., half:, half:])
+    for j in range(0, L_q.shape[-1], BLOCK):  # L_q^-1 (L_p - L_q) is triangular too
+        difference = L_p[..., j:, j : j + BLOCK] - L_q[..., j:, j : j + BLOCK]
+        total = total + whiten(L_q[..., j:, j:], difference).square().sum((-2, -1))
+    return total / 2
 
 
 def _kl_on_support(shift: Tensor, p: Tensor, q: Tensor, eps: float) -> Tensor:
