@@ -74,6 +74,12 @@ class GridBasis(Basis):
         empty = weights.new_zeros(*x.shape[:-1], len(self.steps))
         return empty.scatter_add(-1, knots, weights)
 
+    def project(self, x: Tensor, features: Tensor, matrix: Tensor) -> Tensor:
+        if matrix.ndim > 2:
+            return super().project(x, features, matrix)
+        place = self.locate(x)  # two rows in place of a product with thousands
+        return matrix[place.left].lerp(matrix[place.right], place.fraction[..., None])
+
 
 class OffGridKernel(EagerKernel):
     """A Brownian bridge between knots; a random slope and walk past the ends.

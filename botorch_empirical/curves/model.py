@@ -18,13 +18,13 @@ from botorch_empirical.curves.blend import Blend, Evidence
 from botorch_empirical.curves.posterior import CurvePosterior
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import add_diagonal, cholesky, diagonal, whiten
+from botorch_empirical.models.basis import product
 from botorch_empirical.models.checks import check_observations, check_query
 from botorch_empirical.models.gp import PriorGP, joined
 from botorch_empirical.models.modules import (
     Embedding,
     EmpiricalKernel,
     EmpiricalMean,
-    product,
     side_by_side,
 )
 

@@ -45,6 +45,15 @@ class StudentMixture(NamedTuple):
     def cdf(self, y: Tensor) -> Tensor:
         return (self.weights * self.component_cdf(y)).sum(-1)
 
+    def expected_excess(self, y: Tensor) -> Tensor:
+        """The mean of `max(value - y, 0)`."""
+        lead = self.location - y.unsqueeze(-1)
+        tail = (self.dof * self.squared_scale + lead.square()) / (self.dof - 1)
+        excess = tail * self.component_log_prob(y).exp() + lead * (
+            1 - self.component_cdf(y)
+        )
+        return (self.weights * excess).sum(-1)
+
     def component_log_prob(self, y: Tensor) -> Tensor:
         half, width = (self.dof + 1) / 2, self.dof * self.squared_scale
         constant = half.lgamma() - (self.dof / 2).lgamma() - (math.pi * width).log() / 2

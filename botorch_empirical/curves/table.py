@@ -14,7 +14,7 @@ from botorch_empirical.em.points import distinct_rows
 MAX_TASKS = 5000  # more no longer improves the estimates
 MAX_ROWS = 2_000_000
 LONGEST_KEPT = 100
-MAX_KNOTS = 128
+MAX_KNOTS = 128  # twice as many for complete curves, which need no imputation
 MAX_JOINT_KNOTS = 384
 MAX_IRREGULAR_KNOTS = 32
 RARE_GAPS = 0.05
@@ -84,12 +84,11 @@ def standardised(tasks: Tasks, centre: Tensor, reach: Tensor) -> Tasks:
 def tabulate(tasks: Tasks) -> Table:
     """The table of tasks that are sorted `by_step`."""
     outputs = tasks.Y.shape[1]
-    limit = min(MAX_KNOTS, MAX_JOINT_KNOTS // outputs)
     knots, values, variances = [], [], []
     for output in range(outputs):
         rows = tasks.Y[:, output].isfinite().nonzero()[:, 0]
         x, task = tasks.X[rows, 0], tasks.task[rows]
-        knots.append(choose_knots(x, limit))
+        knots.append(choose_knots(x, len(tasks), outputs))
         cell, source, y = _snap(knots[-1], task, x, tasks.Y[rows, output])
         empty = y.new_full((len(tasks), len(knots[-1])), torch.nan)
         Y = empty.put(cell, y)
@@ -109,14 +108,15 @@ def _without_rare_gaps(Y: Tensor) -> Tensor:
     return filled(Y).where(reached, torch.nan)
 
 
-def choose_knots(x: Tensor, limit: int) -> Tensor:
+def choose_knots(x: Tensor, curves: int, outputs: int) -> Tensor:
     """The distinct steps or, of too many, a choice that is denser at the start."""
     steps = distinct_rows(x[:, None])[0][:, 0].sort().values
-    shared = len(x) >= 3 * len(steps)
+    shared, complete = len(x) >= 3 * len(steps), len(x) >= 0.95 * curves * len(steps)
+    limit = min(MAX_KNOTS * (2 if complete else 1), MAX_JOINT_KNOTS // outputs)
     if shared and len(steps) <= limit:
         return steps
-    if shared and len(x) >= 20 * len(steps):
-        count = limit * 3 // 4
+    if complete or len(x) >= 10 * len(steps):
+        count = limit if complete else limit * 3 // 4
     else:
         count = min(limit, MAX_IRREGULAR_KNOTS, max(6, len(x) // 16))
     level = torch.linspace(0, 1, count, dtype=x.dtype, device=x.device) ** 1.5

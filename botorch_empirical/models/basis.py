@@ -27,6 +27,11 @@ def frozen_copy(module: AnyModule) -> AnyModule:
     return module
 
 
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, without the copies that matmul makes when batches broadcast."""
+    return torch.einsum("...ij,...jk->...ik", a, b)
+
+
 def dense_kernel(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:
     """`batch x n1 x n2` values of k(x1, x2), with t-batches flattened into one call."""
     n1, n2 = x1.shape[-2], x2.shape[-2]
@@ -72,6 +77,10 @@ class Basis(nn.Module):
     def whiten(self, values: Tensor) -> Tensor:
         """L^-1 times `batch x M x r` values at Z."""
         return whiten(self.factor, values)
+
+    def project(self, x: Tensor, features: Tensor, matrix: Tensor) -> Tensor:
+        """The features of x times a `batch x M x r` matrix."""
+        return product(features, matrix)
 
     def _factorise(self) -> Tensor:
         return interpolation_root(dense_kernel(self.kernel, self.points, self.points))

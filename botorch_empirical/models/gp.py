@@ -32,13 +32,12 @@ from torch import Tensor
 
 from botorch_empirical.gaussian import cholesky, whiten
 from botorch_empirical.models import pathwise  # noqa: F401 (registers its rules)
-from botorch_empirical.models.basis import dense_kernel
+from botorch_empirical.models.basis import dense_kernel, product
 from botorch_empirical.models.checks import check_observations, check_query
 from botorch_empirical.models.modules import (
     Embedding,
     EmpiricalKernel,
     EmpiricalMean,
-    product,
     side_by_side,
 )
 

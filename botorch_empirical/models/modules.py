@@ -10,12 +10,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import Tensor
 
-from botorch_empirical.models.basis import Basis, dense_kernel, frozen_copy
-
-
-def product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, without the copies that matmul makes when batches broadcast."""
-    return torch.einsum("...ij,...jk->...ik", a, b)
+from botorch_empirical.models.basis import Basis, dense_kernel, frozen_copy, product
 
 
 def side_by_side(parts: list[Tensor]) -> Tensor:
@@ -129,7 +124,7 @@ class EmpiricalKernel(EagerKernel):
         if self.root is None:
             left, right = product(features, self.whitened_covariance()), features
         else:
-            left = right = product(features, self.root)
+            left = right = self.basis.project(x, features, self.root)
         if not self.basis.has_residual:
             return Embedding(x, left, right)
         explained = self.residual[..., None, None] * features

@@ -11,7 +11,8 @@ from botorch.sampling.pathwise.features.generators import (
 from gpytorch.kernels import AdditiveKernel, ConstantKernel, Kernel, LinearKernel
 from torch import Tensor, nn
 
-from botorch_empirical.models.modules import EmpiricalKernel, product, side_by_side
+from botorch_empirical.models.basis import product
+from botorch_empirical.models.modules import EmpiricalKernel, side_by_side
 
 
 class _KernelFeatures(FeatureMap):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from botorch_empirical.curves.family import CurveFamily
+from botorch_empirical.curves.mixture import DOF
 from botorch_empirical.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,18 +25,23 @@ if TYPE_CHECKING:
 
 Curves = Tensor | np.ndarray | Sequence[Any]
 
+LONG_SHOT = 1 / 6  # of the interquartile range of final values
 SPIKE = 5.0  # times a curve's median change
-DIVERGED = 20.0  # times the interquartile range of final values
+DIVERGED = 20.0  # times that interquartile range
 PAIRS_AT_ONCE = 2**19  # of steps, summed over the curves in one batch
 
 
+@dataclass(frozen=True, eq=False)
 class StopRule:
     """Stops a run when its chance of ending better than the best is below `risk`.
+
+    A long shot goes on if it might win by much: if its expected gain exceeds `risk`
+    times a sixth of the interquartile range of final values.
 
     The methods take `steps` and `values` of one run, or of B runs as `B x n` tensors
     or lists of unequal lists. Runs may share one row of steps. NaN means no report.
 
-    Args:
+    Attributes:
         prior: A prior from `fit_prior`, with the step as its only input.
         risk: The largest chance of a winner that a stopped run may have had.
         final_step: The step at which runs are compared; by default the prior's last.
@@ -41,51 +49,67 @@ class StopRule:
         output: Which of the prior's outputs the values are.
     """
 
-    def __init__(
-        self,
-        prior: EmpiricalPrior,
-        risk: float = 0.05,
-        final_step: float | None = None,
-        maximize: bool | None = None,
-        output: int = 0,
-    ) -> None:
-        if prior.bounds.shape[-1] != 1:
+    prior: EmpiricalPrior
+    risk: float = 0.05
+    final_step: float | None = None
+    maximize: bool | None = None
+    output: int = 0
+
+    def __post_init__(self) -> None:
+        if (inputs := self.prior.bounds.shape[-1]) != 1:
             raise InputError(
                 "Early stopping needs a prior for curves, with the step as its only "
-                f"input, but this one has {prior.bounds.shape[-1]} inputs."
+                f"input, but this one has {inputs} inputs."
             )
-        if not 0 < risk < 1:
-            raise InputError(f"risk must lie between 0 and 1, not {risk!r}.")
-        self._batched = isinstance(prior.family, CurveFamily)
-        self._outputs = prior.family.outputs if self._batched else 1
-        if output not in range(self._outputs):
-            raise InputError(f"The prior has no curve output {output}.")
-        self.prior, self.risk, self.output = prior, risk, output
-        self.final_step = float(
-            prior.bounds[1, 0] if final_step is None else final_step
+        if not 0 < self.risk < 1:
+            raise InputError(f"risk must lie between 0 and 1, not {self.risk!r}.")
+        if self.output not in range(self._outputs):
+            raise InputError(f"The prior has no curve output {self.output}.")
+        if not math.isfinite(self._end):
+            raise InputError(f"final_step must be finite, not {self.final_step!r}.")
+
+    @property
+    def _batched(self) -> bool:
+        return isinstance(self.prior.family, CurveFamily)
+
+    @property
+    def _outputs(self) -> int:
+        return getattr(self.prior.family, "outputs", 1)
+
+    @property
+    def _end(self) -> float:
+        return float(
+            self.prior.bounds[1, 0] if self.final_step is None else self.final_step
         )
-        if not math.isfinite(self.final_step):
-            raise InputError(f"final_step must be finite, not {final_step!r}.")
-        maximize = prior.maximize if maximize is None else maximize
-        self.maximize = maximize[output] if isinstance(maximize, tuple) else maximize
-        self._sign = 1.0 if self.maximize else -1.0
-        nothing = prior.bounds.new_empty(0)
-        quartiles = self._final(nothing, nothing).quantile(
-            nothing.new_tensor([0.25, 0.75])
+
+    @property
+    def _sign(self) -> float:
+        maximize = self.prior.maximize if self.maximize is None else self.maximize
+        return 1.0 if np.broadcast_to(maximize, self._outputs)[self.output] else -1.0
+
+    @cached_property
+    def _quartiles(self) -> list[float]:
+        """Of the final value of a run about which nothing is known."""
+        nothing = self.prior.bounds.new_empty(0)
+        levels = nothing.new_tensor([0.25, 0.75])
+        return (
+            self._final(nothing, nothing).quantile(levels)[:, 0, self.output].tolist()
         )
-        low, high = quartiles[:, 0, output].tolist()
-        self._typical, self._spread = (low + high) / 2, high - low
+
+    @property
+    def _spread(self) -> float:
+        return self._quartiles[1] - self._quartiles[0]
 
     def should_stop(self, steps: Curves, values: Curves, best: float | None) -> Tensor:
         """For each run, whether to stop it. `best` is the best final value, if any."""
-        return self.probability_of_beating(steps, values, best) < self.risk
+        chance, gain = self._outlook(steps, values, best)
+        return (chance < self.risk) & (gain <= self.risk * LONG_SHOT * self._spread)
 
     def final_value(self, steps: Curves, values: Curves) -> Posterior:
         """The `B x 1 x m` distribution of what the runs will report at the end."""
         x, y = self._reports(steps, values)
         return self._final(x, self._without_spikes(y))
 
-    @torch.no_grad()
     def probability_of_beating(
         self, steps: Curves, values: Curves, best: float | None
     ) -> Tensor:
@@ -93,32 +117,41 @@ class StopRule:
 
         It is 1 while there is no best or no report, and 0 for a run that diverged.
         """
+        return self._outlook(steps, values, best)[0]
+
+    @torch.no_grad()
+    def _outlook(self, steps: Curves, values: Curves, best: float | None) -> Tensor:
+        """`2 x B`: the chance of beating `best`, and the expected gain over it."""
         x, y = self._reports(steps, values)
+        shape = 2, *y.shape[:-1]
         if best is None or not math.isfinite(best) or not y.numel():
-            return y.new_ones(y.shape[:-1])
-        shape, x, y = y.shape[:-1], torch.atleast_2d(x), torch.atleast_2d(y)
+            return y.new_ones(shape)
+        x, y, best = torch.atleast_2d(x), torch.atleast_2d(y), float(best)
         size = max(1, PAIRS_AT_ONCE // y.shape[-1] ** 2) if self._batched else 1
         parts = zip(x.split(size), self._without_spikes(y).split(size), strict=True)
-        below = torch.cat([self._chance_below(*part, float(best)) for part in parts])
-        chance = (1 - below if self.maximize else below).clamp(0, 1)
-        chance = chance.where(y.isfinite().any(-1), 1.0)
-        return chance.where(~self._diverged(y, float(best)), 0.0).reshape(shape)
+        outlook = torch.cat([self._chance_and_gain(*part, best) for part in parts], -1)
+        outlook = outlook.where(y.isfinite().any(-1), 1.0)
+        return outlook.where(~self._diverged(y, best), 0.0).reshape(shape)
 
-    def _chance_below(self, x: Tensor, y: Tensor, best: float) -> Tensor:
-        if self._batched:
-            return self._final(x, y).cdf(y.new_tensor(best))[:, 0, self.output]
-        seen = y[0].isfinite()
-        sampler = SobolQMCNormalSampler(torch.Size([2048]), seed=0)
-        draws = sampler(self._final(x[0, seen], y[0, seen]))
-        return (draws < best).to(y).mean()[None]
+    def _chance_and_gain(self, x: Tensor, y: Tensor, best: float) -> Tensor:
+        if not self._batched:
+            seen = y[0].isfinite()
+            sampler = SobolQMCNormalSampler(torch.Size([2048]), seed=0)
+            lead = self._sign * (sampler(self._final(x[0, seen], y[0, seen])) - best)
+            return torch.stack([(lead > 0).to(y).mean(), lead.relu().mean()])[:, None]
+        final, zero = self._final(x, y).marginals, y.new_zeros(())
+        lead = final._replace(location=self._sign * (final.location - best))
+        # However calm a run has been, its tails stay as heavy as the prior's.
+        gain = lead._replace(dof=zero + DOF).expected_excess(zero)
+        return torch.stack([(1 - lead.cdf(zero)).clamp(0, 1), gain])[
+            ..., 0, self.output
+        ]
 
     def _final(self, x: Tensor, y: Tensor) -> Any:
         Y = y.new_full((*y.shape, self._outputs), torch.nan)
         Y[..., self.output] = y
         model = self.prior.condition(x.unsqueeze(-1), Y)
-        return model.posterior(
-            x.new_tensor([[self.final_step]]), observation_noise=True
-        )
+        return model.posterior(x.new_tensor([[self._end]]), observation_noise=True)
 
     def _reports(self, steps: Curves, values: Curves) -> tuple[Tensor, Tensor]:
         """Steps and values of one shape, in order of step, with the gaps moved last."""
@@ -136,7 +169,7 @@ class StopRule:
         x, order = x.where(~y.isnan(), torch.inf).sort(stable=True)
         y = y.gather(-1, order)
         # Runs that pad with the same steps can share one factorisation.
-        usual = torch.atleast_2d(x).amin(0).nan_to_num(posinf=self.final_step)
+        usual = torch.atleast_2d(x).amin(0).nan_to_num(posinf=self._end)
         return x.where(x.isfinite(), usual), y
 
     def _without_spikes(self, y: Tensor) -> Tensor:
@@ -162,7 +195,8 @@ class StopRule:
             (self._sign * pad(y, (2, 0), value=torch.nan)).gather(-1, last).T
         )
         far = (
-            min(self._sign * best, self._sign * self._typical) - DIVERGED * self._spread
+            min(self._sign * value for value in (best, *self._quartiles))
+            - DIVERGED * self._spread
         )
         return (latest == -torch.inf) | ((previous < far) & (latest <= previous))
 

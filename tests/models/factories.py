@@ -1,14 +1,18 @@
 """Small priors, and a function for each kind of model that conditions them."""
 
 import copy
+from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from botorch.models.transforms import Log, Normalize
 from gpytorch.kernels import ConstantKernel, MaternKernel, RBFKernel, ScaleKernel
 from gpytorch.means import ConstantMean
 
-from botorch_empirical.data.datasets import ExperimentDataset
+from botorch_empirical.curves.fit import fit_curves
+from botorch_empirical.curves.low_rank import LowRankPrior
+from botorch_empirical.data.datasets import ExperimentDataset, pack
 from botorch_empirical.em.pretrain import pretrain_em_prior
 from botorch_empirical.models.em_gp import EMEmpiricalGaussianProcess, prior_modules
 from botorch_empirical.models.gp import PriorGP
@@ -30,13 +34,13 @@ def task(X, seed):
     return y.unsqueeze(-1)
 
 
-def history(tasks=12, n=20):
-    X = points(n)
+def history(tasks=12, n=20, d=2):
+    X = points(n, d=d)
     return [ExperimentDataset(X, task(X, seed)) for seed in range(tasks)]
 
 
-def observations(n=6, seed=100):
-    X = points(max(n, 1), seed)[:n]
+def observations(n=6, seed=100, d=2):
+    X = points(max(n, 1), seed, d)[:n]
     return X, task(X, seed)
 
 
@@ -82,4 +86,51 @@ def transformed_model(train_X, train_Y, train_Yvar=None):
     )
 
 
-FACTORIES = [em_model, em_model_with_additive_kernel, transformed_model]
+@cache
+def _curve_family():
+    return fit_curves(pack(history(d=1)), torch.Generator().manual_seed(0))
+
+
+def curve_model(train_X, train_Y, train_Yvar=None):
+    transform = Normalize(1, bounds=1.2 * BOUNDS[:, :1] - 0.1)
+    return _curve_family().condition(train_X, train_Y, train_Yvar, transform)
+
+
+@cache
+def _low_rank_prior():
+    X = torch.linspace(0, 1, 20, dtype=torch.float64).unsqueeze(-1)
+    return LowRankPrior.fit([ExperimentDataset(X, task(X, seed)) for seed in range(12)])
+
+
+def low_rank_model(train_X, train_Y, train_Yvar=None):
+    return _low_rank_prior().condition(train_X, train_Y, train_Yvar)
+
+
+class Case(NamedTuple):
+    """A function from observations to a model, and its number of inputs."""
+
+    build: Callable
+    d: int = 2
+
+    @property
+    def bounds(self):
+        return BOUNDS[:, : self.d]
+
+    @property
+    def test_X(self):
+        return self.points(5, 7)
+
+    def points(self, n, seed):
+        return points(n, seed, self.d)
+
+    def observations(self, n=6):
+        return observations(n, d=self.d)
+
+
+CASES = [
+    Case(em_model),
+    Case(em_model_with_additive_kernel),
+    Case(transformed_model),
+    Case(curve_model, d=1),
+    Case(low_rank_model, d=1),
+]
