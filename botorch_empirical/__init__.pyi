@@ -22,3 +22,12 @@ from .learning.kl_fit import KLPriorFitMLL as KLPriorFitMLL
 from .learning.kl_fit import fit_kernel_to_em_prior as fit_kernel_to_em_prior
 from .learning.likelihood import EMEmpiricalMarginalLogLikelihood as EMEmpiricalMarginalLogLikelihood
 from .learning.pooled import fit_pooled as fit_pooled
+from .selection.groups import compare_groups as compare_groups
+from .selection.groups import prior_size as prior_size
+from .selection.kernels import select_kernel as select_kernel
+from .curves.low_rank import LowRankPrior as LowRankPrior
+from .curves.windows import sliding_windows as sliding_windows
+from .workflow.stopping import StopRule as StopRule
+from .workflow.fit import fit_prior as fit_prior
+from .workflow.prior import EmpiricalPrior as EmpiricalPrior
+from .workflow.suggest import suggest as suggest

@@ -1,0 +1,146 @@
+"""Fitting a `RankedFamily`: ranks, a pooled kernel, EM, and a held-out calibration."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from gpytorch.means import ZeroMean
+from torch import Tensor
+
+from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.em.container import Convergence
+from botorch_empirical.em.subsets import draw_rows, permutation, thin_rows
+from botorch_empirical.learning.pooled import fit_pooled
+from botorch_empirical.models.basis import Basis
+from botorch_empirical.ranked.calibration import (
+    LEAST_NOISE,
+    Calibration,
+    HeldOut,
+    assess,
+    calibrate,
+)
+from botorch_empirical.ranked.family import RankedFamily, hypotheses
+from botorch_empirical.ranked.kernel import Materns
+from botorch_empirical.ranked.modes import Estimate, ModeFinder
+from botorch_empirical.ranked.scores import Ranking
+from botorch_empirical.ranked.shapes import KNOTS, Shapes
+
+MAX_TASKS = 4096  # beyond this, more tasks no longer change the leading modes
+MAX_SHAPES = 64
+LEAST_ROWS_TO_RANK = 5
+FOLDS = 8
+HELD_OUT_TASKS = 96
+SUBSET_SIZE, SUBSET_ROWS = 32, 3000
+EM_STEPS = 0, 2, 8
+WORTHWHILE = 0.005  # nats per observation that further EM steps must gain
+
+
+@torch.no_grad()
+def fit_ranked(
+    tasks: Tasks, maximize: bool, generator: torch.Generator, tick: Callable[[], object]
+) -> RankedFamily:
+    """Fit tasks of one output, with X in the unit cube. `tick` marks progress."""
+    sign = 1.0 if maximize else -1.0
+    tasks = sample_tasks(replace(tasks, Y=sign * tasks.Y), MAX_TASKS, generator)
+    if tasks.sizes.median() >= LEAST_ROWS_TO_RANK:
+        usable = Ranking(tasks).varies & (tasks.sizes > 2)
+        tasks = ranked = tasks.select(usable) if usable.any() else tasks
+    else:  # ranks within such short tasks say too little, so they share one scale
+        ranked = replace(tasks, sizes=tasks.sizes.sum(0, keepdim=True))
+    ranking = Ranking(ranked)
+    if not ranking.varies.all():
+        return _uninformed(tasks, sign)
+    shapes = Shapes.fit(Ranking(sample_tasks(ranked, MAX_SHAPES, generator)))
+    scores, kernel, noise = _pooled(tasks, ranking, generator)
+    tick()
+
+    finder, everything = ModeFinder(scores, kernel, noise), tasks.sizes > 0
+    steps, fit, held_out = 0, Calibration.cautious(kernel, noise), None
+    if len(scores) > 1:
+        steps, fit, held_out = _validate(finder, scores, noise, generator, tick)
+    estimate = finder.advance(Estimate(), steps, everything)
+    modes = fit.scaled(finder.modes(estimate, everything))
+    record = replace(estimate.record, stopped_early=steps < EM_STEPS[-1])
+    bank = hypotheses(fit, kernel, noise)
+    return RankedFamily(sign, finder.basis, modes, *bank, shapes, record, held_out)
+
+
+def sample_tasks(tasks: Tasks, count: int, generator: torch.Generator) -> Tasks:
+    """At most `count` of the tasks, drawn at random."""
+    if len(tasks) <= count:
+        return tasks
+    return tasks.select(permutation(len(tasks), generator, tasks.X) < count)
+
+
+def _pooled(
+    tasks: Tasks, ranking: Ranking, generator: torch.Generator
+) -> tuple[Tasks, Materns, Tensor]:
+    """The tasks' scores, with the kernel and the noise that suit them all."""
+    scores = replace(tasks, Y=ranking.scores()[:, None], Yvar=None)
+    known = None
+    if tasks.Yvar is not None:
+        known = tasks.Yvar / ranking.spreads[ranking.tasks.task, None].square()
+        # Ranking adds noise of its own, which only a large variance outweighs.
+        scores = replace(scores, Yvar=known.where(known > 0.5, torch.nan))
+    start = Materns.trainable(tasks.X, generator)
+    seed = int(torch.randint(2**31, (), generator=generator))
+    fit = fit_pooled(scores, ZeroMean(), start, None, 30, 3000, 50, seed)
+    (learned,) = (m for m in fit.covar_module.modules() if isinstance(m, Materns))
+    variance = fit.covar_module(tasks.X[:1], diag=True)
+    noise = fit.noise.clamp_min(LEAST_NOISE)
+    scores = replace(scores, Yvar=None if known is None else known.fmax(noise))
+    return scores, learned.with_variances(variance), noise
+
+
+def _validate(
+    finder: ModeFinder,
+    scores: Tasks,
+    noise: Tensor,
+    generator: torch.Generator,
+    tick: Callable[[], object],
+) -> tuple[int, Calibration, HeldOut]:
+    """The number of EM steps that predicts held-out tasks best, with its calibration."""
+    K, kernel = len(scores), finder.basis.kernel
+    count = min(K, FOLDS)
+    fold = permutation(K, generator, scores.X) % count
+    count = min(count, math.ceil(count * HELD_OUT_TASKS / K))
+    held = fold < count
+    numbered = torch.cat([scores.X, fold[scores.task, None]], -1)
+    rows = thin_rows(replace(scores, X=numbered).select(held), SUBSET_ROWS)
+    subsets = draw_rows(rows, SUBSET_SIZE, SUBSET_ROWS, generator)
+    x, owner = subsets.X[..., :-1], subsets.X[:, 0, -1].long()
+    features, estimates = finder.basis(x), [Estimate()] * count
+
+    best = None
+    for steps in EM_STEPS:
+        modes = []
+        for f in range(count):
+            estimates[f] = finder.advance(estimates[f], steps, fold != f)
+            modes.append(finder.modes(estimates[f], fold != f))
+            tick()
+        unseen = subsets._replace(
+            X=torch.cat([x, features @ torch.stack(modes)[owner]], -1)
+        )
+        fit = calibrate(unseen, kernel, noise)
+        result = assess(unseen, fit, kernel, noise, len(rows))
+        if best is not None and result.gain < best[2].gain + WORTHWHILE:
+            break
+        best = steps, fit, result
+    assert best is not None
+    return best
+
+
+def _uninformed(tasks: Tasks, sign: float) -> RankedFamily:
+    """A plain GP, for a history that shows no more than the size of the outcomes."""
+    levels, kernel = tasks.y[tasks.starts[:MAX_SHAPES]], Materns.isotropic(tasks.X)
+    sizes = [levels.std(correction=0), levels.abs().mean(), levels.new_ones(())]
+    scale = next(size for size in sizes if size > 1e-12 * sizes[1])
+    shapes = Shapes(levels.new_empty(0, len(KNOTS)), levels, scale.repeat(len(levels)))
+    noise = levels.new_tensor(0.03)
+    fit = Calibration.cautious(kernel, noise)._replace(residual=kernel)
+    basis, modes = Basis(kernel, tasks.X[:1]), levels.new_zeros(1, 2)
+    bank = hypotheses(fit, kernel, noise)
+    return RankedFamily(sign, basis, modes, *bank, shapes, Convergence(), None)

@@ -1,0 +1,138 @@
+"""Matern kernels that learn their own view of the unit cube."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from botorch.sampling.pathwise.features import FeatureMap
+from botorch.sampling.pathwise.features.generators import (
+    GenKernelFeatures,
+    gen_kernel_features,
+)
+from gpytorch.kernels import MaternKernel
+from gpytorch.priors import NormalPrior
+from torch import Tensor, nn
+
+from botorch_empirical.em.base import _Stationary
+from botorch_empirical.models.modules import EagerKernel
+from botorch_empirical.storage import storable
+
+DIRECTIONS = 3
+FLAT = 20.0  # the log lengthscale of a kernel that stands for a constant
+
+
+def bend(x: Tensor, log_powers: Tensor) -> Tensor:
+    """The Kumaraswamy warp of each input, continued with slope 1 outside [0, 1]."""
+    a, b = log_powers.split(1, -2)
+    inside = x.clamp(0, 1)
+    rest = -((0.01 + 0.98 * inside).log() * a.exp()).expm1()
+    return x - inside - (rest.log() * b.exp()).exp()
+
+
+@storable
+class Materns(EagerKernel):
+    """A sum of J Matern 5/2 kernels.
+
+    Each bends the inputs, and then measures distance along the axes and along a few
+    oblique directions. Those catch trade-offs, as of learning rate and momentum.
+
+    Args:
+        log_variance: `batch x J`.
+        log_lengthscale: `J x d`.
+        log_powers: `J x 2 x d` parameters of `bend`.
+        directions: `J x d x p`.
+    """
+
+    def __init__(
+        self,
+        log_variance: Tensor,
+        log_lengthscale: Tensor,
+        log_powers: Tensor,
+        directions: Tensor,
+    ) -> None:
+        super().__init__(batch_shape=log_variance.shape[:-1])
+        self.log_variance = _frozen(log_variance)
+        self.log_lengthscale = _frozen(log_lengthscale)
+        self.log_powers = _frozen(log_powers)
+        self.directions = _frozen(directions)
+
+    @classmethod
+    def isotropic(cls, X: Tensor, log_lengthscale: float | None = None) -> Materns:
+        """One kernel of unit variance for inputs like X, with nothing learned."""
+        d = X.shape[-1]
+        usual = math.log(0.4 * d**0.5) if log_lengthscale is None else log_lengthscale
+        shapes = (1, 2, d), (1, d, DIRECTIONS)
+        return cls(X.new_zeros(1), X.new_full((1, d), usual), *map(X.new_zeros, shapes))
+
+    @classmethod
+    def trainable(cls, X: Tensor, generator: torch.Generator) -> Materns:
+        """An isotropic start, with hyperpriors that draw a fit back to it."""
+        kernel = cls.isotropic(X)
+        # At zero the directions have no gradient.
+        kernel.directions += 0.1 * torch.randn(
+            kernel.directions.shape, generator=generator, dtype=X.dtype
+        ).to(X)
+        for name, centre, width in [
+            ("log_variance", 0.0, 2.0),
+            ("log_lengthscale", float(kernel.log_lengthscale[0, 0]), 1.0),
+            ("log_powers", 0.0, 0.5),
+            ("directions", 0.0, 1.0),
+        ]:
+            kernel.register_prior(f"{name}_prior", NormalPrior(centre, width), name)
+        return kernel.requires_grad_()
+
+    @classmethod
+    def sum(cls, *kernels: Materns) -> Materns:
+        parts = zip(*(kernel.parameters() for kernel in kernels), strict=True)
+        return cls(*map(torch.cat, parts))
+
+    def with_variances(self, variances: Tensor) -> Materns:
+        _, *geometry = self.parameters()
+        return Materns(variances.clamp_min(1e-30).log(), *geometry)
+
+    def embed(self, x: Tensor) -> Tensor:
+        """`... x n x d` inputs as the `... x J x n x (d + p)` points that are compared."""
+        x = bend(x.unsqueeze(-3), self.log_powers)
+        along_axes = x * self.log_lengthscale.neg().exp()[:, None]
+        oblique = torch.einsum("...jnd,jdp->...jnp", x, self.directions)
+        return torch.cat([along_axes, oblique], -1)
+
+    def correlations(self, x1: Tensor, x2: Tensor) -> Tensor:
+        """The `... x J x n1 x n2` values of the kernels at unit variance."""
+        a = 5**0.5 * self.embed(x1)
+        b = a if x2 is x1 else 5**0.5 * self.embed(x2)
+        return _Stationary.apply(a, b, a.new_ones(()), True)
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
+        variance = self.log_variance.exp()
+        if diag and x2 is x1:
+            return variance.sum(-1, keepdim=True) * torch.ones_like(x1[..., 0])
+        K = (variance[..., None, None] * self.correlations(x1, x2)).sum(-3)
+        return K.diagonal(dim1=-2, dim2=-1) if diag else K
+
+
+def _frozen(value: Tensor) -> nn.Parameter:
+    return nn.Parameter(value.detach().clone(), requires_grad=False)
+
+
+class _Features(FeatureMap):
+    """Random features of `Materns`, from which BoTorch draws sample paths."""
+
+    def __init__(self, kernel: Materns, num_outputs: int, **_: int) -> None:
+        super().__init__()
+        terms, d, p = kernel.directions.shape
+        unit = MaternKernel().to(kernel.directions).requires_grad_(False)
+        unit.lengthscale = 1.0
+        self.unit = gen_kernel_features(unit, d + p, num_outputs)
+        self.kernel = kernel
+        self.num_outputs = terms * num_outputs
+        self.batch_shape = kernel.batch_shape
+
+    def forward(self, x: Tensor) -> Tensor:
+        deviation = (self.kernel.log_variance / 2).exp()[..., None, None]
+        return torch.cat((deviation * self.unit(self.kernel.embed(x))).unbind(-3), -1)
+
+
+GenKernelFeatures.add((Materns,), _Features)

@@ -1,0 +1,68 @@
+"""The mean of the past tasks' scores, and the few ways in which they differ."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from gpytorch.means import ZeroMean
+from torch import Tensor
+from torch.nn.functional import pad
+
+from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.em.base import Moments
+from botorch_empirical.em.container import Convergence
+from botorch_empirical.em.engine import run_em
+from botorch_empirical.em.layout import build_layout
+from botorch_empirical.em.options import EMOptions
+from botorch_empirical.em.points import distinct_rows, greedy_log_det
+from botorch_empirical.em.statistics import Weights
+from botorch_empirical.curves.low_rank import leading_modes
+from botorch_empirical.models.basis import Basis
+from botorch_empirical.ranked.kernel import Materns
+
+MAX_SHARED_POINTS = 512
+INDUCING_POINTS = 256
+MAX_RANK = 32
+OPTIONS = EMOptions(covariance_shrinkage=0.2, em_convergence_tol=None)
+
+
+class Estimate(NamedTuple):
+    """Where EM stands after some steps."""
+
+    moments: Moments | None = None
+    record: Convergence = Convergence()
+
+
+class ModeFinder:
+    """EM over the scores of a history, on any of its tasks."""
+
+    def __init__(self, scores: Tasks, kernel: Materns, noise: Tensor) -> None:
+        Z = distinct_rows(scores.X)[0]
+        if len(Z) > MAX_SHARED_POINTS:
+            Z = greedy_log_det(Z, kernel, INDUCING_POINTS)
+        self.layout = build_layout(scores, ZeroMean(), kernel, noise, Z)
+        self.basis = Basis(kernel, self.layout.Z)
+        self.rank = min(max(len(scores) - 1, 1), MAX_RANK)
+
+    def advance(self, estimate: Estimate, steps: int, use: Tensor) -> Estimate:
+        """The estimate after `steps` steps in all, from the tasks under a `K` mask."""
+        done = estimate.record.objective
+        options = replace(OPTIONS, num_em_iterations=steps - len(done))
+        moments, record = run_em(self.layout, options, estimate.moments, use.double())
+        return Estimate(moments, replace(record, objective=done + record.objective))
+
+    def modes(self, estimate: Estimate, use: Tensor) -> Tensor:
+        """`M x (1 + rank)` basis weights: the mean, then a root of the covariance.
+
+        This is one more EM step that leaves out the tasks' posterior covariances.
+        What those stand for is better learned on held-out tasks.
+        """
+        moments, pull = estimate.moments or self.layout.base, use.double() / use.sum()
+        shift, scatter, _ = self.layout.expect(
+            moments, Weights(torch.zeros_like(pull), pull)
+        )
+        root = leading_modes(scatter.addr(shift, -shift), self.rank)
+        modes = torch.cat([(moments.mu + shift)[:, None], root], -1)
+        return pad(self.basis.whiten(modes), (0, self.rank - root.shape[1]))

@@ -1,0 +1,166 @@
+"""What the history says about the unknown map from a new task's scores to its gains.
+
+A gain is an outcome, negated if it is minimised. The map is
+`level + scale * sinh(shape(score))`, where the sinh makes room for heavy tails. It is
+integrated out over a fixed set of G candidates.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.special import ndtr, ndtri
+
+from botorch_empirical.ranked.scores import Ranking
+from botorch_empirical.ranked.warp import interpolate
+from botorch_empirical.storage import storable
+
+KNOTS = torch.linspace(-4, 4, 33, dtype=torch.float64)
+CANDIDATES = 512
+SURVIVORS = 64
+SMOOTHING = 0.4  # in scores
+LEAST_SLOPE = 0.03  # lets a new task pass the plateaus and the best values of old ones
+GENERIC_SHARE = 0.2
+
+
+class Maps(NamedTuple):
+    """G candidate maps for each of a batch of tasks."""
+
+    shape: Tensor  # batch x G x T, at the knots
+    level: Tensor  # batch x G x 1
+    scale: Tensor  # batch x G x 1
+
+    def gains(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """The gains at `batch x G x n` scores, and the log of d gain / d score."""
+        bent, slope = interpolate(scores, KNOTS.to(scores), self.shape)
+        gains = self.level + self.scale * bent.sinh()
+        return gains, (self.scale * bent.cosh() * slope).log()
+
+    def scores(self, gains: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores of `batch x G x n` gains, and the log of d score / d gain."""
+        relative = (gains - self.level) / self.scale
+        radius = relative.hypot(relative.new_ones(()))
+        bent = (relative.abs() + radius).log().copysign(relative)  # a faster asinh
+        scores, slope = interpolate(bent, self.shape, KNOTS.to(gains))
+        return scores, (slope / (self.scale * radius)).log()
+
+    def resampled(self, weights: Tensor) -> Maps:
+        """A few maps of equal weight that stand for these, under `batch x G` weights."""
+        marks = (torch.arange(SURVIVORS).to(weights) + 0.5) / SURVIVORS
+        marks = marks.expand(*weights.shape[:-1], -1).contiguous()
+        chosen = torch.searchsorted(weights.cumsum(-1), marks).unsqueeze(-1)
+        parts = (part.expand(*weights.shape, -1) for part in self)
+        return Maps(*(part.take_along_dim(chosen, -2) for part in parts))
+
+    def averaged(self, observed: Tensor) -> tuple[Tensor, Tensor]:
+        """The gains and scores at the knots of one map that stands for all of them.
+
+        Among the `batch x n` observed gains it is their average. Beyond those it is
+        their mixture, whose tails are as wide as the maps disagree.
+        """
+        gains = self.gains(KNOTS.to(observed))[0].flatten(-2).sort().values
+        gains = gains[..., torch.linspace(0, gains.shape[-1] - 1, 160).long()]
+        scores = self.scores(gains.unsqueeze(-2))[0]
+        if observed.shape[-1]:
+            inside = gains.clamp(*observed.aminmax(dim=-1, keepdim=True))
+            anchors = self.scores(inside.unsqueeze(-2))[0]
+            scores = scores - anchors + anchors.mean(-2, keepdim=True)
+        scores = ndtri(ndtr(scores.clamp(-7, 7)).mean(-2)).cummax(-1).values
+        return gains, scores + torch.linspace(0, 1e-4, scores.shape[-1]).to(scores)
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Shapes:
+    """The smoothed maps of J past tasks.
+
+    Attributes:
+        shapes: `J x T` values at the knots. There are none for a constant history.
+        levels: The tasks' median gains.
+        scales: The spreads of their gains.
+    """
+
+    shapes: Tensor
+    levels: Tensor
+    scales: Tensor
+
+    @classmethod
+    def fit(cls, ranking: Ranking) -> Shapes:
+        """The maps of tasks that are not constant."""
+        levels, scales = ranking.medians, ranking.spreads
+        knots, sizes = KNOTS.to(levels), ranking.tasks.sizes.to(levels)
+        seen = ndtri(0.5 / sizes)[:, None] * torch.linspace(1, -1, 41).to(levels)
+        relative = (ranking.quantiles(ndtr(seen)) - levels[:, None]) / scales[:, None]
+        slopes = relative.asinh().diff() / seen.diff()
+        distance = _midpoints(knots)[:, None] - _midpoints(seen)[:, None, :]
+        near = (-((distance / SMOOTHING) ** 2) / 2).softmax(-1)
+        slopes = (near @ slopes[..., None])[..., 0].clamp_min(LEAST_SLOPE)
+        shapes = torch.nn.functional.pad((slopes * knots.diff()).cumsum(-1), (1, 0))
+        return cls(shapes - shapes[:, len(knots) // 2, None], levels, scales)
+
+    def propose(self, gains: Tensor) -> tuple[Maps, Tensor]:
+        """Maps that suit `batch x n` gains, and their `batch x G` log-weights.
+
+        Each map gives the best gain and a poor one the scores that it has drawn. Its
+        weight is its prior density over the density of that draw. Where the gains
+        are all equal, a past task's scale stands in for the missing second one.
+        """
+        usual, top, gap, log_proposal = self._draws
+        if gains.shape[-1] == 0:
+            return usual, gains.new_zeros(*gains.shape[:-1], CANDIDATES)
+        best, poor = _anchors(gains)
+        unit = Maps(usual.shape, gains.new_zeros(()), gains.new_ones(()))
+        ends, log_slopes = unit.gains(torch.cat([top, top - gap], -1))
+        width = -ends.diff()
+        scale = torch.where(best > poor, (best - poor) / width, usual.scale)
+        maps = Maps(usual.shape, best - scale * ends[..., :1], scale)
+        log_jacobian = log_slopes.sum(-1, keepdim=True) + (scale / width).log()
+        log_weight = self._log_prior(maps) + log_jacobian - log_proposal
+        log_weight = log_weight.where(best > poor, 0) - math.log(CANDIDATES)
+        return maps, log_weight[..., 0]
+
+    def _log_prior(self, maps: Maps) -> Tensor:
+        """A density of level and log scale: a Student-t bump around each past task."""
+        log_scales = self.scales.log()
+        scatter = (self.levels - self.levels.median()).abs().median()
+        level_width = (0.3 * self.scales).maximum(scatter)
+        scale_width = 0.7 * log_scales.std(correction=0).clamp_min(0.3)
+        distance = ((maps.level - self.levels) / level_width).square()
+        distance += ((maps.scale.log() - log_scales) / scale_width).square()
+        volume = 2 * math.pi * len(self.levels) * level_width * scale_width
+        return (-2.5 * (distance / 3).log1p() - volume.log()).logsumexp(-1, True)
+
+    @cached_property
+    def _draws(self) -> tuple[Maps, Tensor, Tensor, Tensor]:
+        """The maps before any data, and each one's draw with its log-density."""
+        sobol = torch.quasirandom.SobolEngine(2, scramble=True, seed=0)
+        u, v = sobol.draw(CANDIDATES, dtype=torch.float64).to(self.levels).split(1, -1)
+        index = torch.arange(CANDIDATES, device=u.device)
+        knots = KNOTS.to(u)
+        # Linear, with a heavy bad tail, and with two: for a task unlike all past ones.
+        linear, heavy = knots.asinh(), 1.2 * knots
+        generic = torch.stack([linear, linear, heavy.minimum(linear), heavy])
+        own = int(CANDIDATES * (1 - GENERIC_SHARE)) if len(self.shapes) else 0
+        task = (index * len(self.levels) // max(own, 1)) % len(self.levels)
+        others = generic[(index[own:] - own) * len(generic) // (CANDIDATES - own)]
+        shape = torch.cat([self.shapes[task[:own]], others])
+        usual = Maps(shape, self.levels[task, None], self.scales[task, None])
+        log_proposal = 0.3 * u.log() - 0.5 * v.log() - math.log(3.5 * 6)
+        return usual, 5 * u**0.7 - 1.5, 4 * v**1.5 + 0.02, log_proposal
+
+
+def _anchors(gains: Tensor) -> tuple[Tensor, Tensor]:
+    """`batch x 1 x 1`: the best gain, and one 30% of the way up the distinct gains."""
+    values = gains.sort().values
+    rank = (values.diff(prepend=values[..., :1]) > 0).cumsum(-1)
+    poor = values.gather(-1, torch.searchsorted(rank, rank[..., -1:] * 3 // 10))
+    return values[..., -1:, None], poor[..., None]
+
+
+def _midpoints(x: Tensor) -> Tensor:
+    return (x[..., 1:] + x[..., :-1]) / 2

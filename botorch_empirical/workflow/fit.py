@@ -1,0 +1,110 @@
+"""From a history in raw units to a prior."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from botorch_empirical.curves.fit import fit_curves
+from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
+from botorch_empirical.data.history import History
+from botorch_empirical.em.subsets import permutation, thin_rows
+from botorch_empirical.errors import InputError
+from botorch_empirical.ranked.fit import fit_ranked, sample_tasks
+from botorch_empirical.workflow.checks import checked_bounds
+from botorch_empirical.workflow.outputs import SeparateOutputs, one_output
+from botorch_empirical.workflow.prior import EmpiricalPrior, Family
+
+MAX_DIMENSIONS = 2000
+TRIAL_TASKS, TRIAL_ROWS = 96, 64  # the sample on which the two families compete
+
+
+def fit_prior(
+    history: Iterable[ExperimentDataset],
+    bounds: Tensor | None = None,
+    maximize: bool | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> EmpiricalPrior:
+    """Learn a prior for the next task from past ones. All units are the user's.
+
+    Args:
+        history: One dataset for each past task, or the result of `read_history`.
+        bounds: The `2 x d` box to search. By default, the one that holds the history.
+        maximize: Whether higher outcomes are better. By default they are, unless the
+            history came from a table that was read with `minimize`.
+        seed: The same seed gives the same prior.
+        progress: Whether a fit that takes long shows a bar on standard error.
+
+    Example:
+        >>> X = torch.linspace(0, 10, 20, dtype=torch.float64)[:, None]
+        >>> history = [ExperimentDataset(X, 80 - a * (X - 7) ** 2) for a in (1, 2, 5)]
+        >>> model = fit_prior(history).condition(X[:0], X[:0])
+        >>> round(X[model.posterior(X).mean.argmax()].item())
+        7
+    """
+    tasks, named = pack(history, several_outputs=True), {}
+    if isinstance(history, History):
+        if maximize not in (None, history.maximize):
+            raise InputError(
+                f"maximize={maximize} contradicts the direction given to read_history."
+            )
+        maximize, named = (
+            history.maximize,
+            {"space": history.space, "outcome": history.outcome},
+        )
+        bounds = history.space.bounds if bounds is None else bounds
+    if (d := tasks.X.shape[1]) > MAX_DIMENSIONS:
+        raise InputError(
+            f"X has {d:,} columns, but the limit is {MAX_DIMENSIONS:,}. Keep fewer."
+        )
+    seen = torch.stack([tasks.X.amin(0), tasks.X.amax(0)])
+    bounds = seen if bounds is None else checked_bounds(bounds, seen)
+    low, high = bounds[0].minimum(seen[0]), bounds[1].maximum(seen[1])
+    high = high.where(high > low, low + low.abs().where(low != 0, 1))
+    tasks = replace(tasks, X=(tasks.X - low).div_(high - low))
+
+    maximize = maximize is None or bool(maximize)
+    with tqdm(
+        desc="Fitting", unit=" steps", delay=3, leave=False, disable=not progress
+    ) as bar:
+        family = _fit_family(tasks, maximize, seed, bar.update)
+    extent = torch.stack([low, high])
+    return EmpiricalPrior(
+        family, extent, bounds, maximize, len(tasks), len(tasks.X), **named
+    )
+
+
+def _fit_family(
+    tasks: Tasks, maximize: bool, seed: int, tick: Callable[[], object]
+) -> Family:
+    generator = torch.Generator().manual_seed(seed)
+    outputs = range(tasks.Y.shape[1])
+    if tasks.X.shape[1] == 1:
+        trials = (one_output(tasks, j) for j in outputs)
+        votes = sum(_share_one_scale(t, maximize, generator, tick) for t in trials)
+        if 2 * votes >= len(outputs) and (curves := fit_curves(tasks, generator)):
+            return curves
+    families = [
+        fit_ranked(one_output(tasks, j), maximize, generator, tick) for j in outputs
+    ]
+    return families[0] if len(families) == 1 else SeparateOutputs(tuple(families))
+
+
+def _share_one_scale(
+    tasks: Tasks, maximize: bool, generator: torch.Generator, tick: Callable[[], object]
+) -> bool:
+    """Whether most held-out tasks are likelier as curves than on scales of their own."""
+    tasks = thin_rows(sample_tasks(tasks, TRIAL_TASKS, generator), TRIAL_ROWS)
+    held = permutation(len(tasks), generator, tasks.X) % 4 == 3
+    if not held.any():
+        return False
+    seen, unseen = tasks.select(~held), tasks.select(held)
+    if (curves := fit_curves(seen, generator)) is None:
+        return False
+    ranked = fit_ranked(seen, maximize, generator, tick)
+    return bool((curves.log_density(unseen) - ranked.log_density(unseen)).median() > 0)

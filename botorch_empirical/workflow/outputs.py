@@ -1,0 +1,57 @@
+"""Several outputs, each with a prior of its own."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from dataclasses import dataclass
+
+from botorch.models import ModelListGP
+from botorch.models.transforms.input import InputTransform
+from torch import Tensor
+
+from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.errors import InputError
+from botorch_empirical.models.checks import check_observations
+from botorch_empirical.ranked.family import RankedFamily
+from botorch_empirical.storage import storable
+
+
+def one_output(tasks: Tasks, output: int) -> Tasks:
+    """The rows in which this output was observed, without the other outputs."""
+    Y = tasks.Y[:, output, None]
+    if Y.isnan().all():
+        raise InputError(f"Column {output} of Y is NaN in every task.")
+    Yvar = None if tasks.Yvar is None else tasks.Yvar[:, output, None]
+    return Tasks(tasks.X, Y, Yvar, tasks.sizes).rows(~Y[:, 0].isnan())
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class SeparateOutputs:
+    """One family for each column of Y."""
+
+    families: tuple[RankedFamily, ...]
+
+    @property
+    def outputs(self) -> int:
+        return len(self.families)
+
+    def describe(self) -> list[str]:
+        return [
+            f"output {j}: {line}"
+            for j, family in enumerate(self.families)
+            for line in family.describe()
+        ]
+
+    def condition(
+        self, X: Tensor, Y: Tensor, Yvar: Tensor | None, input_transform: InputTransform
+    ) -> ModelListGP:
+        """A model for each output. NaN marks a missing one, unless there is a batch."""
+        check_observations(X, Y, Yvar, self.outputs, missing=X.ndim == 2)
+        models = []
+        for j, family in enumerate(self.families):
+            seen = ~Y[:, j].isnan() if X.ndim == 2 else slice(None)
+            variance = None if Yvar is None else Yvar[seen][..., j, None]
+            data = X[seen], Y[seen][..., j, None], variance
+            models.append(family.condition(*data, deepcopy(input_transform)))
+        return ModelListGP(*models)
