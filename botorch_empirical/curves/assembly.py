@@ -11,14 +11,15 @@ from botorch_empirical.curves.blend import Blend
 from botorch_empirical.curves.family import CurveFamily
 from botorch_empirical.curves.grid import Grid
 from botorch_empirical.curves.mixture import Mixture
-from botorch_empirical.gaussian import add_diagonal, cholesky
+from botorch_empirical.gaussian import diagonal
 
 
-def as_family(grid: Grid, mixture: Mixture, **settings: Tensor) -> CurveFamily:
-    """A pool of one mixture. `settings` are those of `Blend`."""
-    noise, ones = white_noise(grid, mixture.covariance), mixture.mean.new_ones
-    root = cholesky(add_diagonal(mixture.covariance, -noise[:, grid.output]))
-    m = grid.outputs
+def as_family(
+    grid: Grid, mixture: Mixture, white: Tensor, **settings: Tensor
+) -> CurveFamily:
+    """A pool of one mixture, whose structure has this `C x M x M` white part."""
+    root, noise = signal_and_noise(mixture.covariance, white)
+    m, ones = grid.outputs, mixture.mean.new_ones
     prior = mixture.weights[None, :, None].repeat(1, 1, m)
     blend = Blend(
         ones(1), ones(1) * m > 1, prior, ones(1, m), 0 * ones(1, m), ones(1, m)
@@ -26,19 +27,18 @@ def as_family(grid: Grid, mixture: Mixture, **settings: Tensor) -> CurveFamily:
     return CurveFamily(grid, mixture.mean, root, noise, blend._replace(**settings))
 
 
-def white_noise(grid: Grid, covariance: Tensor) -> Tensor:
-    """`C x m` variances: nearly as much noise as the covariances have room for."""
-    own = [grid.output == output for output in range(grid.outputs)]
-    noise = torch.stack([_least_eigenvalue(covariance[:, i][:, :, i]) for i in own], -1)
-    if grid.outputs > 1:
-        unit = noise[:, grid.output].rsqrt()
-        scaled = unit.unsqueeze(-1) * covariance * unit.unsqueeze(-2)
-        noise = noise * _least_eigenvalue(scaled).unsqueeze(-1)
-    return 0.95 * noise
+def signal_and_noise(covariance: Tensor, white: Tensor) -> tuple[Tensor, Tensor]:
+    """`C x M` noise variances, and roots of what they leave of the covariances.
 
-
-def _least_eigenvalue(matrices: Tensor) -> Tensor:
-    return torch.linalg.eigvalsh(matrices)[:, 0].clamp_min(1e-14)
+    A direction in which the history happened to vary less than the noise gets none.
+    """
+    deviation = diagonal(white).sqrt().unsqueeze(-1)
+    # Noise that outputs have in common stays in the signal.
+    own = torch.linalg.eigvalsh(white / deviation / deviation.mT)[:, :1, None]
+    deviation = deviation * own.clamp_min(1e-6).sqrt()
+    values, vectors = torch.linalg.eigh(covariance / deviation / deviation.mT)
+    root = deviation * vectors * (values - 1).clamp_min(0).sqrt().unsqueeze(-2)
+    return root, deviation.squeeze(-1).square()
 
 
 def pool(families: list[CurveFamily], shares: list[float]) -> CurveFamily:
@@ -78,7 +78,7 @@ def in_units(family: CurveFamily, centre: Tensor, unit: Tensor) -> CurveFamily:
         family,
         mean=centre[output] + unit[output] * family.mean,
         root=unit[output, None] * family.root,
-        noise=unit.square() * family.noise,
+        noise=unit[output].square() * family.noise,
     )
 
 

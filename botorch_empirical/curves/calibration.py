@@ -22,9 +22,10 @@ MAX_STEPS = 1024
 
 TRUSTS = (1.0, 0.5, 0.25)
 SWITCHES = (0.0, 0.01, 0.03, 0.1, 0.2, 0.3)
-INFLATIONS = (0.7, 1.0, 1.4, 2.0, 3.0, 5.0, 10.0)
+INFLATIONS = (0.8, 1.0, 1.4, 2.0, 3.0, 5.0, 10.0)
 COVERAGE = 0.95
-MISCOVERAGE_COST = 10.0  # nats for each value, at a coverage that is off by one
+UNDERCOVERAGE_COST = 15.0  # nats for each value, times the gap in coverage
+OVERCOVERAGE_COST = 3.0
 WORST_LOG_DENSITY = -20.0
 
 
@@ -131,8 +132,9 @@ def calibrate(trials: list[Trial], cover: bool) -> tuple[float, dict[str, Tensor
     scores = torch.cat(densities, -1).log().clamp_min(WORST_LOG_DENSITY) @ averaging
     if cover:
         inside = (2 * torch.cat(levels, -1) - 1).abs() < COVERAGE
-        error = ((inside.to(like) - COVERAGE) @ averaging).abs()
-        scores = scores - MISCOVERAGE_COST * error
+        excess = (inside.to(like) - COVERAGE) @ averaging
+        scores = scores - OVERCOVERAGE_COST * excess.relu()
+        scores = scores - UNDERCOVERAGE_COST * (-excess).relu()
     scores, inflation = scores.max(1)
     score, pair = scores.mean(-1).max(0)
     trust, switch = pairs[pair]

@@ -38,7 +38,7 @@ class CurveFamily:
         grid: The M knots, in the unit interval.
         mean: The components' `C x M` means, in the user's units.
         root: `C x M x M` roots of their covariances without noise.
-        noise: Their `C x m` noise variances.
+        noise: Their `C x M` noise variances.
         blend: Their weights, and how observations change them.
         diverged: How many values of the history were ignored as diverged.
     """
@@ -52,7 +52,7 @@ class CurveFamily:
 
     @property
     def outputs(self) -> int:
-        return self.noise.shape[-1]
+        return self.blend.prior.shape[-1]
 
     def describe(self) -> list[str]:
         members, components, _ = self.blend.prior.shape
@@ -134,7 +134,7 @@ class CurveFamily:
         solved = model.whitened(
             pad(X, (0, 1)),
             y,
-            self.noise.expand(-1, y.shape[-1]),
+            model.noise_at(X, None),
             torch.ones_like(y[:1]),
             False,
         )

@@ -83,13 +83,10 @@ def _folds(seen: Tensor) -> Tensor:
 
 
 def _typical(table: Table) -> Tensor | float:
-    """Each output's median known noise, which the fit has left out of its own."""
+    """Each knot's median known noise, which the fit has left out of its own."""
     if table.Yvar is None:
         return 0.0
-    known = [table.of_output(output).Yvar for output in range(table.grid.outputs)]
-    return torch.stack(
-        [Yvar.nanmedian() for Yvar in known if Yvar is not None]
-    ).nan_to_num()
+    return table.Yvar.nanmedian(0).values.nan_to_num()
 
 
 class _Search:
@@ -108,8 +105,9 @@ class _Search:
         limit = min(curves // 4, 1500 // knots, 2**21 // rows**2)
         self.most = max(1, min(limit, 14 if self.em.nested else 5))
         self.judges = range(FOLDS if curves < 300 else 1)
+        steps = STEPS if self.em.nested else 3 * STEPS  # gaps slow EM down
         self.pooled = [
-            self.em.pooled(fold != f, knots * STRENGTHS[0], STEPS) for f in range(FOLDS)
+            self.em.pooled(fold != f, knots * STRENGTHS[0], steps) for f in range(FOLDS)
         ]
         self.mixtures: dict[tuple[int, int, float], Mixture] = {}
 
@@ -142,7 +140,9 @@ class _Search:
         return hold_out(family, self.held_out[f], self.most)
 
     def family(self, mixture: Mixture, **settings: Tensor) -> CurveFamily:
-        return assembly.as_family(self.grid, self.em.in_grid_order(mixture), **settings)
+        return assembly.as_family(
+            self.grid, *self.em.in_grid_order(mixture), **settings
+        )
 
     def mixture(self, f: int, count: int, strength: float) -> Mixture:
         """Fitted without fold f. Other strengths start from the fit at the first."""

@@ -129,7 +129,7 @@ class MixtureEM:
             add_diagonal(scale * pooled.covariance, self.floor),
             scale[..., None] * pooled.theta,
         )
-        return self._step(start, Weights(share, share), strength, fitting=12)
+        return self._step(start, share, share, strength, fitting=12)
 
     def improve(
         self, mixture: Mixture, use: Tensor, strength: float, steps: int
@@ -141,13 +141,19 @@ class MixtureEM:
             evidence = student_evidence(mahalanobis, log_det, self.sizes)
             share = (mixture.weights.log()[:, None] + evidence).softmax(0) * counted
             pull = share / student_scale(mahalanobis, self.sizes)
-            mixture = self._step(mixture, Weights(share, pull), strength, fitting=2)
+            mixture = self._step(mixture, share, pull, strength, fitting=2)
         return mixture
 
-    def in_grid_order(self, mixture: Mixture) -> Mixture:
+    def in_grid_order(self, mixture: Mixture) -> tuple[Mixture, Tensor]:
+        """The mixture, and the white part of its structure."""
         back = self.order.argsort()
-        covariance = mixture.covariance[:, back][:, :, back]
-        return mixture._replace(mean=mixture.mean[:, back], covariance=covariance)
+        covariance, white = (
+            matrices[:, back][:, :, back]
+            for matrices in (mixture.covariance, self.structure.white(mixture.theta))
+        )
+        return mixture._replace(
+            mean=mixture.mean[:, back], covariance=covariance
+        ), white
 
     def _distances(self, mixture: Mixture) -> tuple[Tensor, Tensor]:
         parts = map(
@@ -157,19 +163,24 @@ class MixtureEM:
         return mahalanobis, log_det
 
     def _step(
-        self, mixture: Mixture, weights: Weights, strength: float, fitting: int
+        self,
+        mixture: Mixture,
+        share: Tensor,
+        pull: Tensor,
+        strength: float,
+        fitting: int,
     ) -> Mixture:
-        sums = self._expect(mixture, weights)
+        sums = self._expect(mixture, share, pull)
         target = self.structure.covariance(mixture.theta)
         sample = self._maximize(sums, target, LIGHT_SHRINKAGE).Sigma
         theta = self.structure.fit(mixture.theta, sample, fitting)
         moments = self._maximize(sums, self.structure.covariance(theta), strength)
-        sizes = weights.count.sum(1) + 0.5
+        sizes = share.sum(1) + 0.5
         covariance = add_diagonal(moments.Sigma, self.floor)
         return Mixture(sizes / sizes.sum(), moments.mu, covariance, theta)
 
-    def _expect(self, mixture: Mixture, weights: Weights) -> _Sums:
-        counts, pulls = (weight[:, None] * self.reaches + 1e-12 for weight in weights)
+    def _expect(self, mixture: Mixture, share: Tensor, pull: Tensor) -> _Sums:
+        counts, pulls = (w[:, None] * self.reaches + 1e-12 for w in (share, pull))
         parts = [
             self.layout.expect(Moments(mu, Sigma), Weights(*stage))
             for mu, Sigma, count, pull in zip(

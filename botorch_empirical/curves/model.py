@@ -54,7 +54,7 @@ class CurveGP(PriorGP):
         train_Yvar: Their noise variances, or NaN where these are unknown.
         mean_module: The components' means.
         covar_module: The components' covariances.
-        noise: Their `C x m` noise variances.
+        noise: Their `C x M` noise variances at the knots.
         blend: Their weights.
         input_transform: Maps steps to the units of the modules.
     """
@@ -145,9 +145,7 @@ class CurveGP(PriorGP):
         # The small share of the prior variance covers the rounding in the difference.
         noise = torch.finfo(X.dtype).eps ** 0.75 * variance
         if noisy is not False:
-            noise = noise + self._noise_at(
-                X.shape[-2], None if noisy is True else noisy
-            )
+            noise = noise + self.noise_at(X, None if noisy is True else noisy)
         explained = product(gain.square(), solved.seen.unsqueeze(-1)).squeeze(-1)
         spread = (variance - explained).clamp_min(0) + noise
         padding = slice(None if solved.prefixes else 0)
@@ -170,8 +168,9 @@ class CurveGP(PriorGP):
 
     def _solve(self) -> Solved:
         X, Y = self._data()
-        points, y = self._points(shared(X)), Y.flatten(-2)
-        noise = self._noise_at(X.shape[-2], self.train_Yvar)
+        X = shared(X)
+        points, y = self._points(X), Y.flatten(-2)
+        noise = self.noise_at(X, self.train_Yvar)
         seen, prefixes = shared(~y.isnan().unsqueeze(-2)), False
         if points.ndim == 2 and y.numel():
             # With the most often seen first, curves cut off early are prefixes.
@@ -221,16 +220,17 @@ class CurveGP(PriorGP):
         output = torch.arange(self.num_outputs, dtype=X.dtype, device=X.device)
         return torch.stack(torch.broadcast_tensors(X, output), -1).flatten(-3, -2)
 
-    def _noise_at(self, n: int, known: Tensor | None) -> Tensor:
+    def noise_at(self, X: Tensor, known: Tensor | None) -> Tensor:
         """`batch x C x (n m)` variances: as known, else like the known, else learned."""
-        noise = self.noise.unsqueeze(-2)
+        noise = self.covar_module.basis(self._points(X)) @ self.noise.T
+        noise = noise.mT.unflatten(-1, (X.shape[-2], self.num_outputs))
         if self.train_Yvar is not None:
             typical = self.train_Yvar.nanmean(-2)[..., None, None, :]
             noise = noise.where(typical.isnan(), typical)
         if known is not None:
             known = known.to(noise).unsqueeze(-3)
             noise = noise.where(known.isnan(), known)
-        return noise.expand(*noise.shape[:-2], n, -1).flatten(-2)
+        return noise.flatten(-2)
 
     def condition_on_observations(
         self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **_: Any

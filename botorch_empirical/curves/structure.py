@@ -50,6 +50,9 @@ class Structure:
     def __init__(self, steps: Tensor, output: Tensor, floor: Tensor) -> None:
         self.floor, self.size, self.outputs = floor, len(steps), int(output.max()) + 1
         flat = atoms(steps).flatten(1)
+        apart = (steps[:, None] != steps).flatten()
+        self.is_white = (flat[:, apart] == 0).all(-1)
+        self.is_white[0] = False  # the level, which passes if there is only one step
         pair = (output[:, None] * self.outputs + output).flatten()
         self.entries = [(pair == i).nonzero()[:, 0] for i in range(self.outputs**2)]
         self.blocks = [flat[:, entries] for entries in self.entries]
@@ -66,6 +69,10 @@ class Structure:
         ):
             flat[:, entries] = theta.flatten(2)[..., i] @ block
         return add_diagonal(flat.view(-1, self.size, self.size), self.floor)
+
+    def white(self, theta: Tensor) -> Tensor:
+        """The part of `covariance` that is independent from step to step."""
+        return self.covariance(theta * self.is_white[:, None, None])
 
     def fit(self, theta: Tensor, sample: Tensor, steps: int) -> Tensor:
         """Weights under which `C x M x M` sample covariances are more likely."""

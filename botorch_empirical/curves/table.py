@@ -134,7 +134,8 @@ def _snap(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For each task and knot with rows near it: its cell, the nearest row, a value.
 
-    The value is interpolated towards the task's next row on the knot's side.
+    The row's value is moved to the knot along the slope between its neighbours, which
+    leaves its noise much as it was.
     """
     knot = _nearest(knots, x)
     cell, offset = task * len(knots) + knot, knots[knot] - x
@@ -144,10 +145,13 @@ def _snap(
     nearest = rows.where(offset.abs() == least[group], len(x))
     row = torch.full_like(cells, len(x)).scatter_reduce(0, group, nearest, "amin")
 
-    other = (row + offset[row].sign().long()).clamp(0, len(x) - 1)
-    usable = (task[other] == task[row]) & (x[other] != x[row])
-    fraction = torch.where(usable, offset[row] / (x[other] - x[row]), 0.0)
-    return cells, row, y[row].lerp(y[other], fraction)
+    place = torch.arange(len(row), device=x.device)
+    before, after = (row[(place + step).clamp(0, len(row) - 1)] for step in (-1, 1))
+    before, after = (
+        other.where(task[other] == task[row], row) for other in (before, after)
+    )
+    fraction = (offset[row] / (x[after] - x[before])).nan_to_num().clamp(-1, 1)
+    return cells, row, y[row] + fraction * (y[after] - y[before])
 
 
 def filled(Y: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import json
 import os
 import uuid
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import safetensors.torch
@@ -31,6 +32,16 @@ class Storable:
         encoder = Encoder()
         header = json.dumps({"version": VERSION, "content": encoder.encode(self)})
         return safetensors.torch.save(encoder.tensors, {FORMAT: header})
+
+    @classmethod
+    def from_bytes(cls, data: bytes, *modules: nn.Module) -> Self:
+        """The inverse of `to_bytes`."""
+        with (
+            TemporaryDirectory() as folder
+        ):  # safetensors reads metadata only from files
+            path = Path(folder, "prior")
+            path.write_bytes(data)
+            return cls.load(path, *modules)
 
     @classmethod
     def load(
