@@ -73,6 +73,13 @@ def log_det(L: Tensor) -> Tensor:
     return 2 * diagonal(L).log().sum(-1)
 
 
+def leading_modes(covariance: Tensor, rank: int | None = None) -> Tensor:
+    """`n x r` eigenvectors times the roots of their eigenvalues, largest first."""
+    values, vectors = torch.linalg.eigh(covariance)
+    kept = max(1, int((values > 1e-14 * values[-1]).sum()))
+    return (vectors * values.clamp_min(0).sqrt()).flip(1)[:, :kept][:, :rank]
+
+
 def symmetric_product(A: Tensor, B: Tensor) -> Tensor:
     """`A @ B` where that is symmetric. One large product costs little over half."""
     n = len(A)

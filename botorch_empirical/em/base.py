@@ -31,9 +31,9 @@ def gram(kernel: Kernel, X1: Tensor, X2: Tensor | None = None) -> Tensor:
     over the matrix, and has no second derivatives. Others go through GPyTorch.
     """
     inner = kernel.base_kernel if type(kernel) is ScaleKernel else kernel
-    matern = type(inner) is MaternKernel and inner.nu == 2.5
+    is_matern = type(inner) is MaternKernel and inner.nu == 2.5
     if (
-        not (matern or type(inner) is RBFKernel)
+        not (is_matern or type(inner) is RBFKernel)
         or kernel.batch_shape
         or kernel.active_dims is not None
         or inner.active_dims is not None
@@ -41,23 +41,28 @@ def gram(kernel: Kernel, X1: Tensor, X2: Tensor | None = None) -> Tensor:
         or X1.numel() == 0
     ):
         return kernel(X1, X2).to_dense()
-    factor = (5 if matern else 0.5) ** 0.5 / inner.lengthscale
+    factor = (5 if is_matern else 0.5) ** 0.5 / inner.lengthscale
     centre = X1.detach().mean(-2, keepdim=True)
     A = (X1 - centre) * factor
     B = A if X2 is None else (X2 - centre) * factor
     scale = A.new_ones(()) if inner is kernel else kernel.outputscale
-    return _Stationary.apply(A, B, scale, matern)
+    return _Stationary.apply(A, B, scale, is_matern)
+
+
+def matern(A: Tensor, B: Tensor) -> Tensor:
+    """The Matern 5/2 correlations of `... x n x d` inputs, at a lengthscale of 1."""
+    return _Stationary.apply(5**0.5 * A, 5**0.5 * B, A.new_ones(()), True)
 
 
 class _Stationary(torch.autograd.Function):
     """`scale` times `(1 + r + r^2 / 3) exp(-r)` or `exp(-r^2)`, for r = |a - b|."""
 
     @staticmethod
-    def forward(ctx, A: Tensor, B: Tensor, scale: Tensor, matern: bool) -> Tensor:  # type: ignore[no-untyped-def]
+    def forward(ctx, A: Tensor, B: Tensor, scale: Tensor, is_matern: bool) -> Tensor:  # type: ignore[no-untyped-def]
         a, b = (x.square().sum(-1, keepdim=True) for x in (A, B))
         left = torch.cat([-2 * A, a, torch.ones_like(a)], -1)
         squares = left @ torch.cat([B, torch.ones_like(b), b], -1).mT
-        if matern:
+        if is_matern:
             r = squares.clamp_(0, MAX_EXPONENT**2).sqrt()
             decay = torch.rsub(r, scale.log()).exp_()
             slope = r.add_(1).mul_(decay)
@@ -65,7 +70,7 @@ class _Stationary(torch.autograd.Function):
         else:
             K = slope = squares.clamp_(0, MAX_EXPONENT).neg_().exp_().mul_(scale)
         ctx.save_for_backward(A, B, scale, K, slope)
-        ctx.factor = -1 / 3 if matern else -2  # 2 dK/d(r^2) = factor * slope
+        ctx.factor = -1 / 3 if is_matern else -2  # 2 dK/d(r^2) = factor * slope
         return K
 
     @staticmethod

@@ -39,15 +39,7 @@ def run_em(
     count = layout.Z.new_ones(len(layout.sizes)) if weights is None else weights
     if options.noise_factor != 1:
         layout = layout.with_noise(layout.noise * options.noise_factor)
-    steps: Iterator[tuple[Estimate, Tensor]]
-    if (
-        isinstance(layout, GridLayout)
-        and not start
-        and suits_low_rank(layout, options, count)
-    ):
-        steps = low_rank_steps(layout, options, count)
-    else:
-        steps = dense_steps(layout, options, start, count)
+    steps = _fastest_steps(layout, options, start, count)
     estimate: Estimate = start or initial_moments(layout, options)
     deviances, converged = [], False
     for updated, deviance in islice(steps, options.num_em_iterations):
@@ -55,19 +47,33 @@ def run_em(
         converged = _settled(estimate, updated, options.em_convergence_tol)
         estimate = updated
         if history is not None:
-            history.append(
-                (updated.mu.detach().clone(), updated.Sigma.detach().clone())
-            )
+            history.append((updated.mu.clone(), updated.Sigma.clone()))
         if converged:
             break
     observations = float((count.detach() * layout.sizes).sum())
     objective = tuple(-(float(d) / observations + LOG_2PI) / 2 for d in deviances)
-    Sigma = estimate.Sigma
+    Sigma = _finished(estimate.Sigma, layout.base.Sigma, options)
+    return Moments(estimate.mu, Sigma), Convergence(converged, objective)
+
+
+def _fastest_steps(
+    layout: Layout, options: EMOptions, start: Moments | None, count: Tensor
+) -> Iterator[tuple[Estimate, Tensor]]:
+    if (
+        start is None
+        and isinstance(layout, GridLayout)
+        and suits_low_rank(layout, options, count)
+    ):
+        return low_rank_steps(layout, options, count)
+    return dense_steps(layout, options, start, count)
+
+
+def _finished(Sigma: Tensor, K: Tensor, options: EMOptions) -> Tensor:
     if options.final_shrinkage:
-        Sigma = shrink(Sigma, layout.base.Sigma, options.final_shrinkage)
+        Sigma = shrink(Sigma, K, options.final_shrinkage)
     if options.final_variance is not None:
         Sigma = Sigma * (options.final_variance / Sigma.diagonal().mean())
-    return Moments(estimate.mu, Sigma), Convergence(converged, objective)
+    return Sigma
 
 
 def dense_steps(

@@ -102,7 +102,8 @@ class InducingLayout(Layout):
         P, scatter = torch.zeros_like(v.Sigma), torch.zeros_like(v.Sigma)
         deviance = a.new_zeros(())
         for batch, L, white, distances in self._solved(v):
-            count, pull = these = weights.of(batch.task)
+            these = weights.of(batch.task)
+            count, pull = these.count, these.pull
             if isinstance(batch, Short):
                 B = whiten(L, batch.A)
                 alpha = (white.mT @ B)[:, 0]

@@ -16,9 +16,19 @@ from botorch_empirical.em.engine import run_em
 from botorch_empirical.em.inducing import InducingLayout
 from botorch_empirical.em.layout import build_layout
 from botorch_empirical.em.options import EMOptions
-from botorch_empirical.em.scaling import diverged, is_flat, match_units, scaled
+from botorch_empirical.em.scaling import (
+    diverged,
+    is_flat,
+    match_units,
+    outcome_unit,
+    scaled,
+)
 from botorch_empirical.em.statistics import Layout
 from botorch_empirical.em.tuning import Tuner
+
+LEAST_NOISE = (
+    1e-8  # of the outcomes' variance; with less, rounding makes Sigma indefinite
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +78,7 @@ def make_plan(
 ) -> Plan:
     """Lay the history out and learn what the user left open."""
     tasks, left_out = usable_tasks(tasks, tuner)
+    tasks, tuner = _with_sound_noise(tasks, tuner)
     mean, kernel, steps = tuner.mean, tuner.kernel, tuner.options.num_em_iterations
     if tuner.is_open:
         kernel = scaled(kernel, match_units(tasks.X, tasks.y, mean, kernel), tasks.X)
@@ -83,6 +94,17 @@ def make_plan(
     layout, options = layout.with_noise(trial.noise), trial.finished_options(variance)
     shortened = options.num_em_iterations < steps
     return Plan(tasks, mean, kernel, layout, options, interpolate, shortened, left_out)
+
+
+def _with_sound_noise(tasks: Tasks, tuner: Tuner) -> tuple[Tasks, Tuner]:
+    least = LEAST_NOISE * outcome_unit(tasks) ** 2
+    if tasks.Yvar is not None:
+        tasks = replace(tasks, Yvar=tasks.Yvar.clamp_min(least))
+    if tuner.noise is None and tasks.Yvar is not None and tasks.Yvar.isfinite().all():
+        tuner = replace(tuner, noise=float(tasks.Yvar.mean()))  # for new tasks only
+    if tuner.noise is not None:
+        tuner = replace(tuner, noise=max(tuner.noise, least))
+    return tasks, tuner
 
 
 def usable_tasks(tasks: Tasks, tuner: Tuner) -> tuple[Tasks, tuple[int, ...]]:

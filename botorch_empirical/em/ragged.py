@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +22,8 @@ from botorch_empirical.em.statistics import (
 from botorch_empirical.gaussian import cholesky, diagonal, log_det, whiten
 
 
-class Batch(NamedTuple):
+@dataclass(frozen=True)
+class Batch:
     """b sets of n reference points, each observed by t tasks."""
 
     task: Tensor  # b x t

@@ -89,7 +89,12 @@ class Search:
             best = min(best, (value, x.copy()), key=lambda pair: pair[0])
             return value, gradient.numpy()
 
-        options = {"maxiter": max_iter, "ftol": tolerance, "gtol": tolerance}
+        options = {
+            "maxiter": max_iter,
+            "ftol": tolerance,
+            "gtol": tolerance,
+            "maxcor": 30,
+        }
         bounds = Bounds(self.lower.numpy(), self.upper.numpy())
         try:
             with _thread_pools().limit(limits=1, user_api="blas"):

@@ -26,7 +26,8 @@ class Distances(NamedTuple):
         return -0.5 * (self.mahalanobis + self.log_det + sizes.double() * LOG_2PI)
 
 
-class Weights(NamedTuple):
+@dataclass(frozen=True)
+class Weights:
     """How much each of K tasks counts.
 
     Attributes:

@@ -67,7 +67,7 @@ class Trial(NamedTuple):
     def finished_options(self, base_variance: float) -> EMOptions:
         return replace(
             self.options,
-            noise_factor=self.em_noise / self.noise if self.noise else 1.0,
+            noise_factor=self.em_noise / self.noise,
             final_shrinkage=self.shrinkage,
             final_variance=self.scale and self.scale * base_variance,
         )
@@ -134,6 +134,7 @@ class Tuner:
 
     def _base_noise(self, subsets: Subsets, variance: float) -> float:
         """The noise that goes with the best multiple of the base kernel."""
+        subsets = subsets._replace(Yvar=None)
         mean, K = self.mean(subsets.X), gram(self.kernel, subsets.X)
 
         def score(scale: Tensor, noise: Tensor) -> Tensor:

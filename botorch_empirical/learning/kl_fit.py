@@ -92,7 +92,7 @@ class Target:
             match_lengthscales(self.X, kernel)
             match_units(self.X, self.mu, mean, kernel, self.variance)
             variables = variables_of(mean, unit) + variables_of(kernel, unit)
-            Search(objective, variables).lbfgs(max_iter=200, tolerance=1e-9)
+            Search(objective, variables).lbfgs(max_iter=200, tolerance=1e-10)
 
 
 def fit_kernel_to_em_prior(

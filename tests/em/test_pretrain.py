@@ -124,6 +124,16 @@ def test_very_few_tasks_are_not_overconfident(count):
     )
 
 
+def test_known_noise_is_passed_on_to_new_tasks():
+    tasks = [ExperimentDataset(d.X, d.Y, 0 * d.Y + 0.01) for d in draw([points(9)] * 5)]
+    assert pretrain_em_prior(tasks, *modules()).likelihood_noise == pytest.approx(0.01)
+
+
+def test_zero_noise_keeps_the_covariance_valid():
+    prior = pretrain_em_prior(draw([points(12)] * 2), *modules(), likelihood_noise=0.0)
+    assert torch.linalg.eigvalsh(prior.Sigma_inducing).min() > 0
+
+
 def test_tasks_of_one_point():
     grid = torch.tensor([[0.0, 0.0], [0.3, 1.0], [0.8, 0.0]]).double()
     tasks = draw([grid[i % 3, None] for i in range(90)], trend=3.0)

@@ -1,0 +1,11 @@
+"""Markdown tables, printed a row at a time."""
+
+
+def print_header(*names: str) -> None:
+    print()
+    print_row(*names)
+    print("|---" * len(names) + "|")
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
