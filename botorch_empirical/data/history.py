@@ -153,7 +153,7 @@ def read_history(
     unused = [*outcomes, *status_columns(table)]
     unused += [require_column(table, name) for name in outcome_names(ignore)]
     rows = _finished(fate)
-    measured = measured_columns(table, Y, outcomes[0])
+    measured = measured_columns(table, rows, outcomes[0])
     table = table.drop(columns=unused)[rows]
 
     ignored: dict[str, str] = {}

@@ -126,7 +126,8 @@ def with_condition(
         cells = table[parent.name]
         under = sorted({category(cell) for cell in cells[given].unique()}, key=str)
         applies = Categorical(parent.name, tuple(under)).codes(cells) >= 0
-        if None not in under and (applies == given).all():
+        decided = cells.notna().to_numpy() | (None in getattr(parent, "choices", ()))
+        if (applies == given).all() and decided[given].all() and decided[~given].any():
             return replace(parameter, when=(parent.name, *under))
     return parameter
 

@@ -57,19 +57,33 @@ def read_outcomes(
     return Y, fate
 
 
-def measured_columns(table: pd.DataFrame, Y: np.ndarray, outcome: str) -> set[str]:
+def measured_columns(
+    table: pd.DataFrame, finished: np.ndarray, outcome: str
+) -> set[str]:
     """The columns that the table's layout shows to be results, whatever their names."""
-    names = list(table.columns)
     measured = set()
-    if {"arm_name", "trial_status"} <= set(names):  # Ax puts parameters last
-        measured |= set(names[: names.index(outcome)])
-    filled, valued = table.notna().to_numpy(), ~np.isnan(Y).all(-1)
+    filled, valued = table.notna().to_numpy(), numbers(table[outcome]).notna()
     # Rows that stop short of a value, yet are filled in far enough to be real runs.
-    short = ~valued & (2 * filled.sum(-1) > filled[valued].sum(-1).mean())
+    short = ~valued.to_numpy() & (2 * filled.sum(-1) > filled[finished].sum(-1).mean())
     if short.any():
-        late = filled[valued].all(0) & ~filled[short].any(0)
-        measured |= set(table.columns[late])
+        measured |= set(table.columns[filled[finished].all(0) & ~filled[short].any(0)])
+    if {"arm_name", "trial_status"} <= set(table.columns):
+        measured |= set(_ax_metrics(table[finished], outcome))
     return measured
+
+
+def _ax_metrics(table: pd.DataFrame, outcome: str) -> list[str]:
+    """Ax lists metrics before parameters, and starts experiments at their centre."""
+    names = list(table.columns)
+    end = names.index(outcome) + 1
+    if "generation_node" in names:
+        centres = table[table["generation_node"].isin(["CenterOfSearchSpace"])]
+        for name in names[end:-1] if len(centres) > 1 else []:
+            values = numbers(centres[name])
+            if not values.is_unique or (values == values.round(3)).all():
+                break
+            end += 1
+    return names[:end]
 
 
 def _words(cells: pd.Series) -> pd.Series:

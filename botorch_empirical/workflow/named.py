@@ -175,7 +175,7 @@ def _search(
     unordered = np.array([isinstance(p, Categorical) for p in space])
     U = np.vstack([qmc.Sobol(d, seed=random).random(FIRST_POINTS), starts])
     values = score(space.quantile(U))
-    for reach in np.geomspace(0.3, 0.02, 4 + d):
+    for reach in np.geomspace(0.2, 0.02, 2 + sum(p.count > 1 for p in space) * 2 // 3):
         parents = U[random.choice(np.argsort(-values)[:8], NEIGHBOURS)]
         sizes = reach * np.exp(random.normal(size=(NEIGHBOURS, 1)))
         moved = parents + sizes * random.normal(size=parents.shape)

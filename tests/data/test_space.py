@@ -59,9 +59,7 @@ def test_rounding_keeps_the_resolution_of_any_range(low, high):
 
 
 def test_a_grid_lists_every_row_once():
-    space = SearchSpace(
-        [Integer("n", 1, 50, log=True), Categorical("c", ["a", "b"])]
-    )
+    space = SearchSpace([Integer("n", 1, 50, log=True), Categorical("c", ["a", "b"])])
     assert len(space.grid(100).drop_duplicates()) == 100
     assert space.grid(99) is None
 

@@ -1,0 +1,177 @@
+"""Optuna's samplers beside ours, on tuning tasks that none of them has seen.
+
+    python -m benchmarks.samplers [--suite mlp|lcbench] [--tasks N] [--seeds N]
+    python -m benchmarks.samplers --scaling
+
+`mlp` trains the networks of `make_example_history` for real. A task's history is one
+random study of 50 trials on each task that derives from another data set. `lcbench`
+replaces training by a gradient-boosted fit to each task's 2000 recorded runs, and the
+history is one such study on each task outside the target's fold.
+
+Regret is 0 at the best value that any run found and 1 at the median random trial.
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import optuna
+import pandas as pd
+import torch
+from optuna.samplers import GPSampler, RandomSampler, TPESampler
+
+from benchmarks import make_example_history as mlp
+from botorch_empirical import Categorical, Float, Integer, SearchSpace, read_history
+from botorch_empirical.examples import MLP_TUNING
+from botorch_empirical.integrations.optuna import EmpiricalSampler, prior_from_studies
+
+TRIALS = 30
+PAST_TRIALS = 50
+ENQUEUED = 5
+OURS = "EmpiricalSampler"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A loss to minimise, the median of random trials on it, and past studies."""
+
+    space: SearchSpace
+    loss: Callable[[dict], float]
+    median: float
+    past: list[optuna.Study]
+
+
+def distributions(space: SearchSpace) -> dict:
+    def convert(p):
+        if isinstance(p, Categorical):
+            return optuna.distributions.CategoricalDistribution(p.choices)
+        if isinstance(p, Integer):
+            return optuna.distributions.IntDistribution(p.low, p.high, p.log)
+        return optuna.distributions.FloatDistribution(p.low, p.high, p.log)
+
+    return {p.name: convert(p) for p in space}
+
+
+def recorded_study(space: SearchSpace, rows: pd.DataFrame, values) -> optuna.Study:
+    study, ranges = optuna.create_study(), distributions(space)
+    study.add_trials(
+        optuna.create_trial(params=params, distributions=ranges, value=float(value))
+        for params, value in zip(rows.to_dict("records"), values, strict=True)
+    )
+    return study
+
+
+def mlp_problems(seed: int, data: str | None) -> Iterator[Problem]:
+    history = read_history(MLP_TUNING, minimize="log_loss", parameters=mlp.SPACE)
+    random, studies = np.random.default_rng(seed), {}
+    for name, task in zip(history.tasks, history, strict=True):
+        rows = random.permutation(len(task.X))[:PAST_TRIALS]
+        settings = mlp.SPACE.decode(task.X[rows])
+        studies[name] = recorded_study(mlp.SPACE, settings, task.Y[rows])
+    for name, X, y in sorted(mlp.tasks(), key=lambda task: "_" in task[0]):
+        source = name.partition("_")[0]
+        past = [study for task, study in studies.items() if not task.startswith(source)]
+        median = history[name].Y.median().item()
+        yield Problem(mlp.SPACE, partial(mlp.held_out_loss, X, y), median, past)
+
+
+def run(problem: Problem, sampler, enqueued=()) -> tuple[np.ndarray, float]:
+    """The best loss after each trial, and the median seconds of trials 11 onwards."""
+    study, ranges = optuna.create_study(sampler=sampler), distributions(problem.space)
+    for params in enqueued:
+        study.enqueue_trial(params)
+    losses, seconds = [], []
+    for _ in range(TRIALS):
+        start = time.perf_counter()
+        trial = study.ask(ranges)
+        seconds.append(time.perf_counter() - start)
+        losses.append(problem.loss(trial.params))
+        study.tell(trial, losses[-1])
+    return np.fmin.accumulate(losses), float(np.median(seconds[10:]))
+
+
+def compare(problem: Problem, seed: int) -> dict[str, tuple[np.ndarray, float]]:
+    picked = np.random.default_rng(seed).permutation(len(problem.past))[:ENQUEUED]
+    best_past = [problem.past[i].best_params for i in picked]
+    prior = prior_from_studies(problem.past, progress=False)
+    return {
+        OURS: run(problem, EmpiricalSampler(prior, seed=seed)),
+        "TPESampler": run(problem, TPESampler(seed=seed)),
+        "GPSampler": run(problem, GPSampler(seed=seed)),
+        f"GPSampler, {ENQUEUED} past best enqueued": run(
+            problem, GPSampler(seed=seed), best_past
+        ),
+        "RandomSampler": run(problem, RandomSampler(seed=seed)),
+    }
+
+
+def print_regrets(suite: Callable, tasks: int, seeds: int, data: str | None) -> None:
+    losses, seconds, medians = [], [], []
+    for seed in range(seeds):
+        for task, problem in zip(range(tasks), suite(seed, data), strict=False):
+            results = compare(problem, 1000 * seed + task)
+            losses.append([curve for curve, _ in results.values()])
+            seconds.append([time for _, time in results.values()])
+            medians.append(problem.median)
+    curves = np.reshape(losses, (seeds, -1, len(results), TRIALS))
+    best = np.nanmin(curves, axis=(0, 2, 3), keepdims=True)
+    regret = (curves - best) / (np.reshape(medians, (seeds, -1, 1, 1)) - best)
+    regret = np.median(np.nan_to_num(regret, nan=np.inf), axis=(0, 1))
+    print(f"Median regret over {curves.shape[1]} tasks and {seeds} seeds\n")
+    print("| Sampler | 1 | 5 | 10 | 30 trials | Ours matches its 30 at | ms each |")
+    print("|---|---|---|---|---|---|---|")
+    for name, curve, each in zip(results, regret, np.median(seconds, 0), strict=True):
+        reached = np.flatnonzero(regret[0] <= curve[-1]) + 1
+        matched = "" if name == OURS else next(iter(reached), f"over {TRIALS}")
+        figures = " | ".join(f"{curve[n - 1]:.3f}" for n in (1, 5, 10, 30))
+        print(f"| {name} | {figures} | {matched} | {1000 * each:.0f} |")
+
+
+def print_scaling() -> None:
+    """The time of a suggestion against the number of past studies of 30 trials."""
+    space = SearchSpace([Float(f"x{i}", 0, 1) for i in range(5)])
+    random = np.random.default_rng(0)
+
+    def new_loss() -> Callable:
+        centre, weights = random.normal(0.6, 0.1, 5), random.lognormal(0, 0.5, 5)
+        return lambda X: np.sqrt((np.asarray(X) - centre) ** 2 @ weights)
+
+    print("| Past studies | Fit, s | Suggestion, ms |\n|---|---|---|")
+    target = new_loss()
+    problem = Problem(space, lambda params: target(list(params.values())), 0, [])
+    for count in 10, 100, 1000:
+        tables = [space.quantile(random.random((30, 5))) for _ in range(count)]
+        past = [recorded_study(space, rows, new_loss()(rows)) for rows in tables]
+        start = time.perf_counter()
+        prior = prior_from_studies(past, progress=False)
+        fit = time.perf_counter() - start
+        _, each = run(problem, EmpiricalSampler(prior))
+        print(f"| {count} | {fit:.1f} | {1000 * each:.0f} |")
+
+
+def main() -> None:
+    suites = {"mlp": mlp_problems, "lcbench": lcbench_problems}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", choices=suites, default="mlp")
+    parser.add_argument("--tasks", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--data", help="a folder that holds LCBenchLite")
+    parser.add_argument("--scaling", action="store_true")
+    args = parser.parse_args()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+    torch.set_num_threads(1)
+    if args.scaling:
+        print_scaling()
+    else:
+        print_regrets(suites[args.suite], args.tasks, args.seeds, args.data)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from botorch_empirical.cli import main
+
+main()

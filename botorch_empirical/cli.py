@@ -1,0 +1,252 @@
+"""The command line. Each command imports what it needs, so that help is instant."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import botorch_empirical as be
+
+if TYPE_CHECKING:
+    from botorch_empirical.data.parameters import Parameter
+
+app = typer.Typer(
+    help="Learn a prior from past experiments, and use it to choose the next one.",
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Prior = Annotated[Path, Argument(metavar="PRIOR", help="A file written by fit.")]
+Task = Annotated[
+    str | None,
+    Option(
+        metavar="COLUMN",
+        help="The column that names each row's task. By default it is the one called "
+        "'task'; without that, each file is one task.",
+    ),
+]
+Seed = Annotated[int, Option(min=0, max=2**32, metavar="N", help="The random seed.")]
+
+
+@app.command()
+def fit(
+    history: Annotated[
+        list[Path],
+        Argument(metavar="HISTORY...", help="CSV, TSV or Parquet files, or folders."),
+    ],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="PRIOR", help="The file to write.")
+    ],
+    task: Task = None,
+    maximize: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="The outcome; more is better.")
+    ] = None,
+    minimize: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="The outcome; less is better.")
+    ] = None,
+    param: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME[=RANGE]",
+            help="A parameter, such as rate, rate=1e-4:0.1:log, depth=1:8 or "
+            "solver=sgd,adam. Repeat it for each. By default they are inferred.",
+        ),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="A column that is not a parameter. Repeatable."),
+    ] = None,
+    seed: Seed = 0,
+) -> None:
+    """Learn a prior from tables of past runs."""
+    if bool(maximize) == bool(minimize):
+        raise typer.BadParameter("give either --maximize COLUMN or --minimize COLUMN.")
+    _check_output(output, history)
+    logging.getLogger("botorch_empirical.data").setLevel(logging.ERROR)  # shown below
+    past = be.read_history(
+        history,
+        maximize=maximize,
+        minimize=minimize,
+        task=task,
+        parameters=[_parameter(text) for text in param] if param else None,
+        ignore=ignore or (),
+    )
+    _say(past)
+    be.fit_prior(past, seed=seed, progress=sys.stderr.isatty()).save(output)
+    _say(f"Wrote {output}")
+
+
+@app.command()
+def suggest(
+    prior: Prior,
+    observed: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="The new task's runs so far. A row with no outcome is pending.",
+        ),
+    ] = None,
+    candidates: Annotated[
+        Path | None, Option(metavar="FILE", help="The only rows to choose from.")
+    ] = None,
+    n: Annotated[int, Option("-n", min=1, metavar="N", help="How many rows.")] = 1,
+    bounds: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=RANGE",
+            help="Another range, such as rate=0.01:1, solver=adam,lion or depth=3. "
+            "Repeatable.",
+        ),
+    ] = None,
+    seed: Seed = 0,
+) -> None:
+    """Write the settings to try next, as CSV on standard output."""
+    from botorch_empirical.workflow.named import suggest_named
+
+    rows = suggest_named(
+        _load(prior),
+        observed,
+        candidates=candidates,
+        bounds=dict(map(_range, bounds)) if bounds else None,
+        q=n,
+        seed=seed,
+    )
+    sys.stdout.buffer.write(rows.to_csv(index=False, lineterminator="\n").encode())
+
+
+@app.command()
+def compare(
+    priors: Annotated[
+        list[Path], Argument(metavar="PRIOR...", help="Files written by fit.")
+    ],
+    data: Annotated[
+        list[Path],
+        Option(metavar="TABLE", help="Runs that no prior has seen. Repeatable."),
+    ],
+    task: Task = None,
+) -> None:
+    """Rank priors by how well they predict a table of runs."""
+    from botorch_empirical.workflow.tables import compare_on_table
+
+    print(compare_on_table(_load_all(priors), data, task))
+
+
+@app.command()
+def report(
+    priors: Annotated[
+        list[Path],
+        Argument(
+            metavar="PRIOR...", help="The prior to describe, then any to compare with."
+        ),
+    ],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="PAGE", help="The file to write.")
+    ] = Path("report.html"),
+    data: Annotated[
+        list[Path] | None,
+        Option(metavar="TABLE", help="New runs to check the prior on. Repeatable."),
+    ] = None,
+    task: Task = None,
+) -> None:
+    """Describe a prior in one self-contained HTML page."""
+    if len(priors) > 1 and not data:
+        raise typer.BadParameter("comparing several priors needs --data TABLE.")
+    _check_output(output, [*priors, *(data or [])])
+    from botorch_empirical.report import render_report
+
+    output.write_text(render_report(_load_all(priors), data, task), encoding="utf-8")
+    _say(f"Wrote {output}")
+
+
+@app.command()
+def demo(
+    save_history: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Only write the example history, as CSV."),
+    ] = None,
+) -> None:
+    """Tune a small neural network with and without a prior, offline."""
+    from botorch_empirical.examples import MLP_TUNING
+
+    if save_history is not None:
+        save_history.write_bytes(MLP_TUNING.read_bytes())
+        _say(f"Wrote {save_history}")
+        return
+    from botorch_empirical.examples.demo import run_demo
+
+    print(run_demo())
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command. A user's mistake gives one line on standard error."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        sys.exit(
+            app(arguments or ["--help"], "botorch-empirical", standalone_mode=False)
+        )
+    except typer.TyperException as error:
+        problem, status = error.format_message(), 2
+    except OSError as error:
+        problem, status = f"{error.filename}: {error.strerror}", 1
+    except ModuleNotFoundError as error:
+        if error.name not in ("jinja2", "matplotlib"):
+            raise
+        problem, status = "Reports need: pip install 'botorch_empirical[plot]'", 1
+    except be.InputError as error:
+        problem, status = str(error), 1
+    _say("Error: " + " ".join(problem.splitlines()))
+    sys.exit(status)
+
+
+def _say(message: object) -> None:
+    print(message, file=sys.stderr)
+
+
+def _check_output(output: Path, inputs: list[Path]) -> None:
+    """Fail before the work, not after it."""
+    if output.is_dir() or not output.parent.is_dir():
+        raise typer.BadParameter(f"{output} is not a file in an existing folder.")
+    if output.resolve() in [path.resolve() for path in inputs]:
+        raise typer.BadParameter(f"the output would overwrite the input {output}.")
+
+
+def _load(path: Path) -> "be.EmpiricalPrior":
+    if not path.exists():
+        raise typer.BadParameter(f"there is no file {path}.")
+    return be.EmpiricalPrior.load(path)
+
+
+def _load_all(paths: list[Path]) -> dict[str, "be.EmpiricalPrior"]:
+    return {str(path): _load(path) for path in paths}
+
+
+def _range(text: str) -> tuple[str, list[Any]]:
+    """`name=low:high` or `name=choice,choice` as the name and the values."""
+    from botorch_empirical.data.cells import category
+
+    name, _, values = text.partition("=")
+    if not values:
+        raise typer.BadParameter(f"write {text!r} as NAME=LOW:HIGH or NAME=A,B.")
+    return name, [category(v) for v in values.split("," if "," in values else ":")]
+
+
+def _parameter(text: str) -> "str | Parameter":
+    """A column's name, or a declaration. Bounds without a point make an integer."""
+    name, _, values = text.partition("=")
+    if not values:
+        return name
+    if "," in values or ":" not in values:
+        return be.Categorical(name, tuple(_range(text)[1]))
+    ends = values.removesuffix(":log").split(":")
+    try:
+        low, high = map(float, ends)
+    except ValueError:
+        raise typer.BadParameter(f"write {text!r} as NAME=LOW:HIGH[:log].") from None
+    whole = all(end.lstrip("-").isdigit() for end in ends)
+    return (be.Integer if whole else be.Float)(name, low, high, values.endswith(":log"))

@@ -1,0 +1,105 @@
+"""Past Optuna studies as a history."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from optuna.storages import BaseStorage
+from optuna.study import Study, StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from botorch_empirical.data.history import History, outcome_names
+from botorch_empirical.data.parameters import Categorical, Float, Integer, Parameter
+from botorch_empirical.errors import InputError
+from botorch_empirical.integrations.common import Search, history_from_searches, plain
+from botorch_empirical.workflow.fit import fit_prior
+from botorch_empirical.workflow.prior import EmpiricalPrior
+
+Studies = Iterable[Study] | Study | BaseStorage | str
+
+
+def prior_from_studies(
+    studies: Studies, ignore: Sequence[str] = (), **options: Any
+) -> EmpiricalPrior:
+    """A prior for `EmpiricalSampler`. The options are those of `fit_prior`."""
+    return fit_prior(history_from_studies(studies, ignore), **options)
+
+
+def history_from_studies(studies: Studies, ignore: Sequence[str] = ()) -> History:
+    """One task for each study, with the union of their ranges as the search space.
+
+    Args:
+        studies: Studies, or a storage or its URL for all the studies in it.
+        ignore: Parameters to leave out.
+    """
+    searches = [as_search(s, s.get_trials(deepcopy=False)) for s in load(studies)]
+    searches = [search for search in searches if search.settings]
+    return history_from_searches(searches, "value", outcome_names(ignore))
+
+
+def load(studies: Studies) -> list[Study]:
+    """The studies themselves, whichever way they are given."""
+    if isinstance(studies, str):
+        file = studies.removeprefix("sqlite:///").partition("?")[0]
+        if "://" not in studies:
+            raise InputError(f"Give a storage URL, such as 'sqlite:///{studies}'.")
+        if studies.startswith("sqlite:///") and not Path(file).is_file():
+            raise InputError(f"There is no database {file}.")  # Optuna would create it
+        studies = optuna.storages.RDBStorage(studies)
+    if isinstance(studies, BaseStorage):
+        names = optuna.get_all_study_names(studies)
+        return [optuna.load_study(study_name=name, storage=studies) for name in names]
+    listed = [studies] if isinstance(studies, Study) else list(studies)
+    for study in listed:
+        if not isinstance(study, Study):
+            raise InputError(f"Expected Optuna studies, not {type(study).__name__}.")
+    return listed
+
+
+def maximizes(study: Study) -> bool:
+    if len(study.directions) > 1:
+        raise InputError(
+            f"Study {study.study_name!r} has several objectives, but only one is "
+            "supported."
+        )
+    return study.direction == StudyDirection.MAXIMIZE
+
+
+def as_search(study: Study, trials: Sequence[FrozenTrial]) -> Search:
+    distributions = dict.fromkeys(i for t in trials for i in t.distributions.items())
+    return Search(
+        name=study.study_name,
+        maximize=maximizes(study),
+        parameters=[as_parameter(*item) for item in distributions],
+        settings=[{k: plain(v) for k, v in t.params.items()} for t in trials],
+        values=[_final_value(trial) for trial in trials],
+        states=[trial.state.name for trial in trials],
+    )
+
+
+def as_parameter(name: str, distribution: BaseDistribution) -> Parameter:
+    match distribution:
+        case CategoricalDistribution(choices=choices):
+            return Categorical(name, tuple(map(plain, choices)))
+        case IntDistribution(low=low, high=high, log=log, step=step):
+            return Integer(name, low, high, log, step)
+        case FloatDistribution():
+            d = distribution
+            return Float(name, d.low, d.high, d.log, d.step)
+    raise InputError(f"Parameter {name!r} has an unknown kind of distribution.")
+
+
+def _final_value(trial: FrozenTrial) -> float:
+    """A pruned trial has a value too, but not a final one."""
+    value = trial.value if trial.state == TrialState.COMPLETE else None
+    return value if value is not None and math.isfinite(value) else math.nan

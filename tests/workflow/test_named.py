@@ -1,0 +1,151 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from botorch_empirical import (
+    Categorical,
+    EmpiricalPrior,
+    ExperimentDataset,
+    InputError,
+    Integer,
+    fit_prior,
+    read_history,
+    suggest,
+)
+from tests.tuning import SPACE, excess, loss, past_runs, runs, tuning_prior
+
+
+@pytest.fixture
+def prior():
+    return tuning_prior()
+
+
+def assert_valid(rows):
+    assert list(rows) == ["rate", "depth", "solver"]
+    assert rows.rate.between(1e-4, 1).all()
+    assert rows.depth.dtype.kind == "i" and rows.depth.between(1, 8).all()
+    assert rows.solver.isin(["adam", "lbfgs", "sgd"]).all()
+    assert not rows.duplicated().any()
+
+
+def test_the_first_suggestion_already_uses_the_history(prior):
+    assert excess(suggest(prior)).item() < 0.3
+
+
+@pytest.mark.parametrize(
+    "observed",
+    [runs(0, 0), runs(0, 1), runs(0, 4).assign(loss=2.0), runs(0, 3).assign(loss=None)],
+    ids=["none", "one", "constant", "all failed"],
+)
+def test_few_or_constant_observations(prior, observed):
+    rows = suggest(prior, observed, q=2)
+    assert_valid(rows)
+    finished = observed.dropna()
+    Y = torch.tensor(finished[["loss"]].to_numpy(dtype=float))
+    model = prior.condition(prior.space.encode(finished), Y)
+    posterior = model.posterior(prior.space.encode(rows))
+    assert posterior.mean.isfinite().all() and (posterior.variance > 0).all()
+
+
+def test_the_search_finds_the_best_valid_row(prior):
+    observed = runs(0, 6)
+    X, Y = SPACE.encode(observed), torch.tensor(observed[["loss"]].to_numpy())
+    rates = Categorical("rate", tuple(np.geomspace(1e-4, 1, 300)))
+    everything = SPACE.changed([rates]).grid(10_000)
+    acquisition = prior.acquisition(X, Y)
+    found = acquisition(SPACE.encode(suggest(prior, observed))[:, None])
+    assert found > acquisition(SPACE.encode(everything)[:, None]).max() - 0.01
+
+
+def test_predictions_do_not_depend_on_the_new_bounds(prior):
+    observed, row = runs(0, 5), runs(99, 1)
+    Y = torch.tensor(observed[["loss"]].to_numpy())
+    means = []
+    for space in SPACE, SPACE.changed({"rate": (1e-7, 50), "depth": (2, 3)}):
+        model = prior.condition(space.encode(observed), Y)
+        means.append(model.posterior(space.encode(row)).mean)
+    assert torch.equal(*means)
+
+
+def test_column_order_files_and_saving_change_nothing(prior, tmp_path):
+    observed = runs(0, 5)
+    observed.iloc[:, ::-1].rename(columns=str.title).to_csv(tmp_path / "a.csv", sep=";")
+    prior.save(tmp_path / "prior")
+    again = suggest(EmpiricalPrior.load(tmp_path / "prior"), tmp_path / "a.csv")
+    pd.testing.assert_frame_equal(again, suggest(prior, observed))
+
+
+def test_other_bounds_and_unseen_categories(prior):
+    bounds = {"rate": (2, 5), "depth": 12, "solver": ["lion", "muon"]}
+    rows = suggest(prior, runs(0, 4), bounds=bounds, q=2)
+    assert rows.rate.between(2, 5).all() and (rows.depth == 12).all()
+    assert rows.solver.isin(["lion", "muon"]).all()
+
+
+def test_a_better_unseen_category_is_found(prior):
+    observed = runs(0, 16).assign(solver=["lion", "muon", "adam", "sgd"] * 4)
+    observed["loss"] = loss(observed) - 6 * (observed.solver == "muon")
+    bounds = {"solver": ["adam", "lion", "muon", "sgd"]}
+    assert suggest(prior, observed, bounds=bounds).solver.item() == "muon"
+
+
+def test_observed_failed_and_pending_rows_are_not_repeated(prior):
+    bounds = {"rate": 0.01, "solver": ["adam"]}
+    rows = pd.DataFrame({"rate": 0.01, "depth": [6, 5, 7, 4], "solver": "adam"})
+    observed = rows[:3].assign(loss=[1, 0, None], state=["COMPLETE", "PRUNED", "FAIL"])
+    found = suggest(prior, observed, bounds=bounds, pending=rows[3:], q=4)
+    assert sorted(found.depth) == [1, 2, 3, 8]
+    with pytest.raises(InputError, match="No untried row"):
+        suggest(prior, observed, bounds=bounds, pending=rows[3:], q=5)
+
+
+def test_a_pruned_value_is_not_used(prior):
+    observed = runs(0, 4).assign(state=["PRUNED"] + ["COMPLETE"] * 3)
+    tempting = observed.assign(loss=[-100, *observed.loss[1:]])
+    pd.testing.assert_frame_equal(suggest(prior, observed), suggest(prior, tempting))
+
+
+def test_candidates_come_back_as_they_are(prior):
+    pool = runs(0, 40)
+    rows = suggest(prior, pool[:37], candidates=pool, q=3)
+    pd.testing.assert_frame_equal(rows.sort_index(), pool[SPACE.names][37:])
+
+
+def test_a_conditional_parameter_is_empty_where_it_does_not_apply():
+    table = past_runs(4)
+    table["depth"] = table.depth.where(table.solver == "sgd")
+    prior = fit_prior(read_history(table, minimize="loss"))
+    assert suggest(prior, bounds={"solver": ["adam"]}).depth.item() is None
+    assert suggest(prior, bounds={"solver": ["sgd"]}).depth.item() in range(1, 9)
+
+
+def test_an_inverted_history_is_overcome():
+    pool, observed = runs(0, 200), runs(0, 0)
+    for _ in range(20):
+        row = suggest(tuning_prior(inverted=True), observed, candidates=pool)
+        observed = pool.loc[[*observed.index, *row.index]]
+    assert observed.loss.min() <= pool.loss.nsmallest(3).max()
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"train_X": runs(0).drop(columns="depth")}, "no column 'depth'"),
+        ({"train_X": runs(0).drop(columns="loss")}, "no column 'loss'"),
+        ({"train_X": past_runs(2)}, "must be of one task"),
+        ({"candidates": runs(0), "bounds": {"depth": 1}}, "not both"),
+        ({"bounds": [Integer("width", 1, 2)]}, "no parameter 'width'"),
+        ({"q": 0}, "Ask for 1 to"),
+    ],
+)
+def test_mistakes_are_named(prior, options, message):
+    with pytest.raises(InputError, match=message):
+        suggest(prior, **options)
+
+
+def test_a_table_needs_a_prior_with_names():
+    X = torch.rand(3, 8, 1, dtype=torch.float64)
+    prior = fit_prior([ExperimentDataset(x, x.sin()) for x in X])
+    with pytest.raises(InputError, match="named parameters"):
+        suggest(prior, runs(0))
