@@ -23,20 +23,16 @@ from gpytorch.kernels import MaternKernel, ScaleKernel
 from gpytorch.means import ConstantMean
 
 import botorch_empirical as be
+from benchmarks.datasets import lcbench_tasks
 from benchmarks.known_priors import draw_tasks, gp_prior, with_outliers
+from benchmarks.tables import print_header, print_row
 
 KERNELS = ["rbf", "matern12", "matern52", "periodic"]
 HIT_TRIALS = 200
 NULL_TRIALS = 3000
 POWER_TRIALS = 300
-
-
-def header(*cells: str) -> None:
-    print("\n|", " | ".join(cells), "|\n" + "|---" * len(cells) + "|")
-
-
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+FOLDS = 5
+LCBENCH_DRAWS = 6
 
 
 def seconds(call: Callable[[], object], repeats: int = 3) -> float:
@@ -50,7 +46,7 @@ def seconds(call: Callable[[], object], repeats: int = 3) -> float:
 
 def hits(args: argparse.Namespace) -> None:
     priors = {name: gp_prior(name) for name in KERNELS}
-    header("Tasks", "Outliers", "MMD", "Gated log-likelihood", "Log-likelihood")
+    print_header("Tasks", "Outliers", "MMD", "Gated log-likelihood", "Log-likelihood")
     for count, share in (10, 0), (10, 0.02), (1, 0), (1, 0.02):
         right = []
         for truth in KERNELS * (HIT_TRIALS // len(KERNELS)):
@@ -58,7 +54,7 @@ def hits(args: argparse.Namespace) -> None:
             result = be.compare_priors(priors, tasks)
             others = result.table[["gated_log_likelihood", "log_likelihood"]].idxmax()
             right.append([pick == truth for pick in (result.best, *others)])
-        row(count, f"{share:.0%}", *(f"{rate:.1%}" for rate in np.mean(right, 0)))
+        print_row(count, f"{share:.0%}", *(f"{rate:.1%}" for rate in np.mean(right, 0)))
 
 
 def levels(args: argparse.Namespace) -> None:
@@ -78,11 +74,41 @@ def levels(args: argparse.Namespace) -> None:
         "`check_prior`, mean off by one deviation": partial(check, gp_prior(shift=1.0)),
         "`mmd_test`, means 0.3 apart": partial(two_sample, 0.3),
     }
-    header("Case", "Trials", "Rejected at 5%")
+    print_header("Case", "Trials", "Rejected at 5%")
     for cases, trials in (null, NULL_TRIALS), (power, POWER_TRIALS):
         for name, p_value in cases.items():
             rejected = np.mean([p_value(i) <= 0.05 for i in range(trials)])
-            row(name, trials, f"{rejected:.1%}")
+            print_row(name, trials, f"{rejected:.1%}")
+
+
+def lcbench(args: argparse.Namespace) -> None:
+    """Priors from 100 points of 21 or 22 tasks, judged on 30 points of 5 others."""
+    tasks, rng = lcbench_tasks(args.data), np.random.default_rng(0)
+    # Mirroring each task about its own mean leaves its level, so only the shape tells.
+    changes = {"negated": torch.neg, "mirrored": lambda Y: 2 * Y.mean() - Y}
+    wins: dict[str, list[bool]] = {name: [] for name in changes}
+    rejections: dict[str, list[bool]] = {name: [] for name in ("true", *changes)}
+    for fold in range(FOLDS):
+        history = [
+            task.sample(100, rng).dataset()
+            for i, task in enumerate(tasks)
+            if i % FOLDS != fold
+        ]
+        priors = {"true": be.fit_prior(history, progress=False)}
+        for name, change in changes.items():
+            changed = [be.ExperimentDataset(t.X, change(t.Y)) for t in history]
+            priors[name] = be.fit_prior(changed, progress=False)
+        for _ in range(LCBENCH_DRAWS):
+            new = [task.sample(30, rng).dataset() for task in tasks[fold::FOLDS][:5]]
+            mmd = be.compare_priors(priors, new).table["mmd"]
+            for name in changes:
+                wins[name].append(mmd["true"] < mmd[name])
+            for name, prior in priors.items():
+                rejections[name].append(be.check_prior(prior, new).p_value <= 0.05)
+    print_header("History", "Outranked by the true one", "Rejected at 5%")
+    for name, rejected in rejections.items():
+        outranked = f"{sum(wins[name])} of {len(rejected)}" if name in wins else ""
+        print_row(name, outranked, f"{sum(rejected)} of {len(rejected)}")
 
 
 def loss_costs(peer: str | None, n: int) -> list[float]:
@@ -112,13 +138,13 @@ def loss(args: argparse.Namespace) -> None:
         cases.insert(0, (args.peer, 2048))
     except ImportError as error:
         print(f"\nFL4Health is left out: {error}")
-    header("Loss", "Rows", "Forward", "With backward", "Weights", "Added memory")
+    print_header("Loss", "Rows", "Forward", "With backward", "Weights", "Added memory")
     for peer, n in cases:
         # A fresh process for each case, because peak memory never falls.
         with multiprocessing.get_context("forkserver").Pool(1) as pool:
             *times, megabytes = pool.apply(loss_costs, (peer, n))
         cells = (f"{t:.3f} s" for t in times)
-        row("FL4Health" if peer else "ours", n, *cells, f"{megabytes:.0f} MB")
+        print_row("FL4Health" if peer else "ours", n, *cells, f"{megabytes:.0f} MB")
 
 
 def speed(args: argparse.Namespace) -> None:
@@ -134,16 +160,21 @@ def speed(args: argparse.Namespace) -> None:
             be.pretrain_em_prior(history, ConstantMean(), kernel, 0.01, Z)
             for history in histories
         ],
+        "`EmpiricalPrior`s": [be.fit_prior(h, progress=False) for h in histories],
     }
     equal = [task(200) for _ in range(30)]
     ragged = with_outliers([task(n) for n in range(125, 275, 5)])
-    header("`compare_priors`, 5 priors", "30 tasks of 200", "Ragged, with outliers")
+    print_header(
+        "`compare_priors`, 5 priors", "30 tasks of 200", "Ragged, with outliers"
+    )
     for kind, priors in kinds.items():
         compare = partial(be.compare_priors, dict(zip("abcde", priors, strict=True)))
-        row(kind, *(f"{seconds(partial(compare, t)):.2f} s" for t in (equal, ragged)))
+        print_row(
+            kind, *(f"{seconds(partial(compare, t)):.2f} s" for t in (equal, ragged))
+        )
 
 
-PARTS = {part.__name__: part for part in (hits, levels, loss, speed)}
+PARTS = {part.__name__: part for part in (hits, levels, lcbench, loss, speed)}
 
 
 def main() -> None:

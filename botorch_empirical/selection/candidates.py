@@ -12,6 +12,7 @@ from botorch_empirical.em.container import EMPriorContainer
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import add_diagonal, cholesky
 from botorch_empirical.models.em_gp import prior_modules
+from botorch_empirical.selection.resampling import seeded
 from botorch_empirical.selection.sequential import (
     Forecasts,
     MomentsAt,
@@ -26,7 +27,7 @@ class Candidate(Protocol):
     def forecasts(self, tasks: Tasks) -> Forecasts:
         """Each row's prediction from the earlier rows of its task alone."""
 
-    def draws(self, X: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    def draws(self, X: Tensor, count: int, seed: int) -> Tensor:
         """`count x n` noisy outcomes of new tasks at `n x d` inputs."""
 
     def spectrum(self) -> Tensor:
@@ -47,11 +48,11 @@ class EMCandidate:
         check_columns(tasks.X, d)
         return gaussian_forecasts(tasks, self.moments(tasks.X), self.noise(tasks), M)
 
-    def draws(self, X: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    def draws(self, X: Tensor, count: int, seed: int) -> Tensor:
         check_columns(X, self.prior.X_inducing.shape[1])
         mean, covariance = self.moments(X)(X)
         root = cholesky(add_diagonal(covariance, self.prior.likelihood_noise.to(X)))
-        normal = torch.randn(count, len(X), generator=generator, dtype=X.dtype)
+        normal = torch.randn(count, len(X), generator=seeded(seed), dtype=X.dtype)
         return mean + normal.to(X) @ root.T
 
     def spectrum(self) -> Tensor:

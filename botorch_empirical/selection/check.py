@@ -14,7 +14,7 @@ from botorch_empirical.data.datasets import Tasks, pack
 from botorch_empirical.errors import InputError
 from botorch_empirical.selection.candidates import Prior, as_candidate
 from botorch_empirical.selection.compare import Z_95, Datasets, task_means
-from botorch_empirical.selection.resampling import seeded, smallest_p_value
+from botorch_empirical.selection.resampling import smallest_p_value
 from botorch_empirical.selection.results import PriorCheck, TwoSampleTest
 from botorch_empirical.selection.two_sample import MIN_ROWS, mmd_test
 
@@ -77,7 +77,7 @@ def check_paths(prior: Prior, curves: Datasets, seed: int = 0) -> TwoSampleTest:
         )
     count = min(max(len(tasks), MIN_DRAWS), MAX_DRAWS)
     # Data simulated from the same seed must not share their noise with the draws.
-    draws = as_candidate(prior).draws(X, count, seeded(seed ^ 0x5DEECE66))
+    draws = as_candidate(prior).draws(X, count, seed ^ 0x5DEECE66)
     return mmd_test(tasks.y.view(len(tasks), -1), draws, seed=seed)
 
 

@@ -64,11 +64,12 @@ def shuffled_reductions(
         rows = rows @ torch.linalg.qr(rows.detach().T).Q
         eps *= math.sqrt(m / d)
     orders = torch.cat([torch.arange(m)[None], shuffles(permutations, m, seeded(seed))])
-    parts = [
-        sum(len(g) * _rate(_centred(rows[chunk[:, g]]), eps) for g in groups)
-        for chunk in orders.to(Z.device).split(max(1, CHUNK_ELEMENTS // rows.numel()))
-    ]
-    return _rate(rows, eps) - torch.cat(parts) / m
+    chunks = orders.to(Z.device).split(max(1, CHUNK_ELEMENTS // rows.numel()))
+    apart = rows.new_zeros(len(orders))
+    for group in groups:
+        rates = [_rate(_centred(rows[chunk[:, group]]), eps) for chunk in chunks]
+        apart = apart + len(group) / m * torch.cat(rates)
+    return _rate(rows, eps) - apart
 
 
 def fisher_criterion(Z: Tensor, labels: Labels) -> Tensor:

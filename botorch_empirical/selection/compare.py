@@ -12,9 +12,10 @@ from torch import Tensor
 
 from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
 from botorch_empirical.errors import InputError
+from botorch_empirical.gaussian import LOG_2PI
 from botorch_empirical.selection.candidates import Prior, as_candidate
 from botorch_empirical.selection.results import LEVEL, PriorComparison
-from botorch_empirical.selection.sequential import Forecast, Forecasts
+from botorch_empirical.selection.sequential import GATE, Forecast, Forecasts
 
 OCTAVES = range(-6, 2)
 Z_95 = float(stats.norm.ppf(0.975))
@@ -90,10 +91,14 @@ def closed_form_mmd(forecast: Forecast, h: float) -> Tensor:
 
 def point_scores(forecasts: Forecasts, scale: float) -> PointScores:
     """Score each prediction, with bandwidths from `scale / 64` to `2 scale`."""
-    plain, gated = forecasts
+    plain, gated = forecasts.plain, forecasts.gated()
     mmd = torch.stack([closed_form_mmd(gated, scale * 2.0**k) for k in OCTAVES]).mean(0)
     covered = (gated.residuals.abs() <= Z_95).to(mmd)
-    return PointScores(mmd, gated.log_density, plain.log_density, covered)
+    # For a Gaussian, this floor caps the squared residual at that of the gate.
+    floor = -0.5 * (GATE**2 + gated.variance.log() + LOG_2PI)
+    return PointScores(
+        mmd, gated.log_density.maximum(floor), plain.log_density, covered
+    )
 
 
 def task_means(values: Tensor, tasks: Tasks) -> Tensor:

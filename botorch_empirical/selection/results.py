@@ -104,9 +104,13 @@ class PriorCheck(Result):
 
     @property
     def verdict(self) -> str:
-        finding = "reject" if self.p_value <= LEVEL else "do not reject"
+        finding = "do not reject this prior"
+        if self.p_value <= LEVEL:
+            finding = "reject this prior"
+            if abs(self.spread - 1) > max(0.1, abs(self.bias) / 2):
+                finding += f" as too {'confident' if self.spread > 1 else 'cautious'}"
         return (
-            f"The data {finding} this prior (p = {self.p_value:.2g}). "
+            f"The data {finding} (p = {self.p_value:.2g}). "
             f"Bias {self.bias:+.2f} (ideal 0), spread {self.spread:.2f} (ideal 1), "
             f"95% intervals cover {self.coverage:.0%}."
         )

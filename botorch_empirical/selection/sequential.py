@@ -15,6 +15,7 @@ from botorch_empirical.gaussian import LOG_2PI, cholesky, diagonal, whiten
 GATE = 4.0  # a point this many deviations out is scored, but not conditioned on
 MAX_TASK_ROWS = 8000
 PANEL = 32
+MAX_RERUNS = 3
 
 MomentsAt = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -27,8 +28,7 @@ class Forecast(NamedTuple):
         errors: `N x C` outcomes less the means of its components.
         variances: `N x C` variances of its components.
         residuals: `N` normal scores: independent N(0, 1) if the prior is right.
-        log_density: `N` log densities. When gated, an outcome beyond the gate counts
-            as if it lay on it.
+        log_density: `N` log densities.
     """
 
     weights: Tensor
@@ -37,32 +37,67 @@ class Forecast(NamedTuple):
     residuals: Tensor
     log_density: Tensor
 
+    @classmethod
+    def empty(cls, tasks: Tasks, components: int) -> Forecast:
+        N, new = len(tasks.X), tasks.X.new_empty
+        return cls(*new(3, N, components), *new(2, N))
+
+    def fill(self, rows: Tensor, real: Tensor, batch: Forecast) -> None:
+        """Take in the forecasts of `b x n` rows, where the mask `real` holds."""
+        for column, values in zip(self, batch, strict=True):
+            column[rows[real]] = values[real]
+
+    @property
+    def variance(self) -> Tensor:
+        centred = self.errors - (self.weights * self.errors).sum(-1, keepdim=True)
+        return (self.weights * (self.variances + centred.square())).sum(-1)
+
 
 class Forecasts(NamedTuple):
-    """The predictions with every point conditioned on, and with outliers gated."""
+    """The predictions with every point heeded and, on demand, with outliers gated."""
 
     plain: Forecast
-    gated: Forecast
+    gated: Callable[[], Forecast]
 
 
-def gaussian_forecast(errors: Tensor, variances: Tensor, gated: bool) -> Forecast:
+# Its second argument is the `N` mask of the rows whose forecasts are wanted.
+Forecaster = Callable[[Tasks, Tensor], Forecast]
+
+
+def gaussian_forecast(errors: Tensor, variances: Tensor) -> Forecast:
     """The `Forecast` of `N` Gaussian predictions."""
     residuals = errors / variances.sqrt()
-    counted = residuals.clamp(-GATE, GATE) if gated else residuals
-    log_density = -0.5 * (counted.square() + variances.log() + LOG_2PI)
-    errors, variances = errors[:, None], variances[:, None]
+    log_density = -0.5 * (residuals.square() + variances.log() + LOG_2PI)
+    errors, variances = errors[..., None], variances[..., None]
     return Forecast(torch.ones_like(errors), errors, variances, residuals, log_density)
 
 
-def innovations(covariance: Tensor, centred: Tensor) -> tuple[Tensor, Tensor]:
-    """`b x n` errors and variances of one-step predictions, from one factorisation."""
+def normal_score(cdf: Tensor) -> Tensor:
+    """The residual of an outcome at this level of any predictive distribution."""
+    return torch.special.ndtri(cdf.clamp(1e-15, 1 - 1e-15))
+
+
+def innovations(covariance: Tensor, centred: Tensor, real: Tensor) -> Tensor:
+    """The errors and variances of one-step predictions, plain and gated.
+
+    The shape is `2 x 2 x b x n`. One factorisation serves, unless a task has a point
+    beyond the gate among those that are `real`.
+    """
     L = cholesky(covariance)
     deviations = diagonal(L).expand_as(centred)
-    return whiten(L, centred[..., None])[..., 0] * deviations, deviations.square()
+    residuals = whiten(L, centred[..., None])[..., 0]
+    steps = torch.stack([residuals * deviations, deviations.square()]).repeat(
+        2, 1, 1, 1
+    )
+    spiked = ((residuals.abs() > GATE) & real).any(-1)
+    if spiked.any():
+        covariance = covariance.expand(len(centred), -1, -1)[spiked]
+        steps[1][:, spiked] = gated_innovations(covariance, centred[spiked])
+    return steps
 
 
-def gated_innovations(covariance: Tensor, centred: Tensor) -> tuple[Tensor, Tensor]:
-    """`innovations` that skip points beyond the gate, but never two in a row.
+def gated_innovations(covariance: Tensor, centred: Tensor) -> Tensor:
+    """Errors and variances that skip points beyond the gate, but never two in a row.
 
     This is a Cholesky factorisation `U^T U` that zeroes the row of a skipped point.
     """
@@ -81,7 +116,7 @@ def gated_innovations(covariance: Tensor, centred: Tensor) -> tuple[Tensor, Tens
         precision = variances[:, j].rsqrt()
         skipped = (errors[:, j].abs() * precision > GATE) & ~skipped
         U[:, j, j:] = row * precision.masked_fill(skipped, 0)[:, None]
-    return errors, variances
+    return torch.stack([errors, variances])
 
 
 def padded_batches(tasks: Tasks, width: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -120,7 +155,7 @@ def gaussian_forecasts(
         noise: The `N` noise variances.
         width: How many numbers `moments` holds for each input.
     """
-    plain, gated = tasks.X.new_empty(2, 2, len(tasks.X))
+    steps = tasks.X.new_empty(2, 2, len(tasks.X))
     for rows, real in padded_batches(tasks, width):
         X, row_noise = tasks.X[rows], noise[rows]
         if real.all() and (X[:1] == X).all() and (row_noise[:1] == row_noise).all():
@@ -129,17 +164,38 @@ def gaussian_forecasts(
         variance = diagonal(covariance)
         row_noise = row_noise.maximum(1e-10 * variance)
         variance += row_noise.where(real[: len(X)], variance + row_noise)
-        centred = tasks.y[rows] - mean
-        steps = torch.stack(innovations(covariance, centred))
-        plain[:, rows[real]] = steps[:, real]
-        spiked = ((steps[0].square() > GATE**2 * steps[1]) & real).any(-1)
-        if spiked.any():
-            covariance = covariance.expand(len(rows), -1, -1)[spiked]
-            steps[:, spiked] = torch.stack(
-                gated_innovations(covariance, centred[spiked])
-            )
-        gated[:, rows[real]] = steps[:, real]
-    return Forecasts(
-        gaussian_forecast(plain[0], plain[1], gated=False),
-        gaussian_forecast(gated[0], gated[1], gated=True),
-    )
+        batch = innovations(covariance, tasks.y[rows] - mean, real)
+        steps[..., rows[real]] = batch[..., real]
+    return Forecasts(gaussian_forecast(*steps[0]), lambda: gaussian_forecast(*steps[1]))
+
+
+def gate_by_rerunning(forecast: Forecaster, tasks: Tasks) -> Forecasts:
+    """The forecasts of any model, gated by running it again after each outlier.
+
+    Only a task's first `MAX_RERUNS` outliers are skipped, which bounds the cost.
+    """
+    plain = forecast(tasks, torch.ones_like(tasks.y, dtype=torch.bool))
+    return Forecasts(plain, lambda: _rerun(forecast, tasks, plain))
+
+
+def _rerun(forecast: Forecaster, tasks: Tasks, plain: Forecast) -> Forecast:
+    gated = Forecast(*(column.clone() for column in plain))
+    kept = torch.ones_like(tasks.y, dtype=torch.bool)
+    undecided, never = kept.clone(), len(kept)
+    for _ in range(MAX_RERUNS):
+        far = tasks.position.where(undecided & (gated.residuals.abs() > GATE), never)
+        first = torch.full_like(tasks.sizes, never)
+        since = (
+            tasks.position
+            - first.scatter_reduce(0, tasks.task, far, "amin")[tasks.task]
+        )
+        kept &= since != 0
+        stale, undecided = since > 0, since > 1  # never two in a row
+        if not stale.any():
+            break
+        again = kept & torch.isin(tasks.task, tasks.task[stale])
+        for old, new in zip(
+            gated, forecast(tasks.rows(again), stale[again]), strict=True
+        ):
+            old[stale] = new[stale[again]]
+    return gated

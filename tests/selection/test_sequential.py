@@ -13,6 +13,7 @@ from benchmarks.known_priors import (
 from botorch_empirical import ExperimentDataset, InputError
 from botorch_empirical.data.datasets import pack
 from botorch_empirical.selection.candidates import as_candidate
+from botorch_empirical.selection.sequential import gate_by_rerunning
 
 
 def naive_steps(task, gate):
@@ -41,7 +42,7 @@ def test_ragged_tasks_match_a_solve_for_each_point(sizes, share, grid):
         X, Y = tasks[0].X, tasks[0].Y
         tasks[0] = ExperimentDataset(X, Y, 0.01 + torch.rand_like(Y))
     forecasts = as_candidate(gp_prior()).forecasts(pack(tasks))
-    for forecast, gate in zip(forecasts, (False, True), strict=True):
+    for forecast, gate in (forecasts.plain, False), (forecasts.gated(), True):
         expected = torch.cat([naive_steps(task, gate) for task in tasks])
         found = torch.cat([forecast.errors, forecast.variances], -1)
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
@@ -50,7 +51,8 @@ def test_ragged_tasks_match_a_solve_for_each_point(sizes, share, grid):
 def test_repeated_inputs_without_noise():
     X = torch.tensor([[0.2], [0.2], [0.7], [0.7]])
     task = ExperimentDataset(X, torch.tensor([[1.0], [1], [0], [2]]), 0 * X)
-    for forecast in as_candidate(gp_prior()).forecasts(pack(task)):
+    plain, gated = as_candidate(gp_prior()).forecasts(pack(task))
+    for forecast in plain, gated():
         assert forecast.log_density.isfinite().all()
 
 
@@ -58,3 +60,12 @@ def test_an_overlong_task_is_refused():
     task = ExperimentDataset(torch.rand(9000, 1), torch.rand(9000, 1))
     with pytest.raises(InputError, match="Task 0 has 9000 rows"):
         as_candidate(gp_prior()).forecasts(pack(task))
+
+
+def test_rerunning_is_the_same_gate():
+    tasks = draw_tasks(count=3, n=20)
+    tasks[0].Y[[0, 7, 19]] += 20
+    tasks[2].Y[11] -= 20
+    candidate, packed = as_candidate(gp_prior()), pack(tasks)
+    rerun = gate_by_rerunning(lambda part, _: candidate.forecasts(part).plain, packed)
+    torch.testing.assert_close(rerun.gated(), candidate.forecasts(packed).gated())

@@ -1,0 +1,145 @@
+"""One-step forecasts for tasks with a level, scale and warp of their own.
+
+Given a hypothesis and a map, a task is a GP, and one factorisation predicts all its
+points. So a forecast is a mixture over such pairs, weighted by the earlier points.
+The maps are proposed afresh a few times, again from the earlier points alone.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.special import ndtr
+
+from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.gaussian import LOG_2PI, add_diagonal, cholesky, diagonal, whiten
+from botorch_empirical.ranked.family import RankedFamily
+from botorch_empirical.ranked.kernel import Materns
+from botorch_empirical.ranked.shapes import Maps
+from botorch_empirical.ranked.warp import SCORE_RANGE, softened
+from botorch_empirical.selection.mixtures import COMPONENTS, warped_mixture
+from botorch_empirical.selection.sequential import (
+    Forecast,
+    normal_score,
+    padded_batches,
+)
+
+
+class Stage(NamedTuple):
+    """After `seen` points, the forecasts mix this many hypotheses and maps."""
+
+    seen: int
+    hypotheses: int
+    maps: int
+
+
+# The more points have been seen, the fewer pairs still carry weight.
+STAGES = (
+    Stage(0, 12, 128),
+    Stage(1, 12, 128),
+    Stage(2, 12, 96),
+    Stage(5, 12, 64),
+    Stage(12, 6, 32),
+    Stage(32, 3, 16),
+    Stage(256, 2, 8),
+)
+
+
+def trusting(family: RankedFamily) -> RankedFamily:
+    """Without the hypotheses that drop the history, and so would hide its misfit."""
+    bank = family.hypotheses
+    bank = bank._make(column[bank.trust > 0] for column in bank)
+    used = bank.variances.any(0)
+    bank = bank._replace(
+        log_prior=bank.log_prior.log_softmax(0), variances=bank.variances[:, used]
+    )
+    kernels = Materns(*(values[used] for values in family.kernels.parameters()))
+    return replace(family, hypotheses=bank, kernels=kernels)
+
+
+def ranked_forecast(family: RankedFamily, tasks: Tasks, wanted: Tensor) -> Forecast:
+    """The forecasts of the `wanted` rows of tasks whose X is in the unit cube."""
+    result = Forecast.empty(tasks, COMPONENTS)
+    known = torch.zeros_like(tasks.Y) if tasks.Yvar is None else tasks.Yvar.nan_to_num()
+    ends = [stage.seen for stage in STAGES[1:]] + [None]
+    for batch, mask in padded_batches(tasks, 2 * int(tasks.sizes.max())):
+        for stage, end in zip(STAGES, ends, strict=True):
+            real = (mask & wanted[batch])[:, stage.seen : end]
+            if not (active := real.any(-1)).any():
+                continue
+            rows = batch[active, :end]
+            gains = family.sign * tasks.y[rows]
+            block = _forecast(family, stage, tasks.X[rows], gains, known[rows, 0])
+            result.fill(rows[:, stage.seen :], real[active], block)
+    return result._replace(
+        errors=family.sign * result.errors, residuals=family.sign * result.residuals
+    )
+
+
+def _forecast(
+    family: RankedFamily, stage: Stage, x: Tensor, gains: Tensor, Yvar: Tensor
+) -> Forecast:
+    """The forecasts of `b x n` gains from row `stage.seen` on."""
+    seen = stage.seen
+    # Known noise is put into scores by a spread that the later rows have no say in.
+    unit = gains[:, :seen].std(-1, keepdim=True) if seen > 2 else 0 * gains[:, :1]
+    known = (Yvar / unit.where(unit > 0, family.shapes.scales.median()).square())[
+        :, None
+    ]
+    maps, log_joint = family.evidence(x[:, :seen], gains[:, :seen], known[..., :seen])
+    chosen, maps, log_weights = _shortlist(stage, maps, log_joint)
+    task = torch.arange(len(x), device=x.device)[:, None]
+    mean, covariance, noise = (part[task, chosen] for part in family.moments(x))
+    L = cholesky(add_diagonal(covariance, noise + known))
+
+    # From here on, shapes are b x hypotheses x maps x new rows.
+    scores, log_slope = (
+        part[:, None] for part in softened(*maps.scores(gains[:, None]))
+    )
+    white = whiten(L, (scores - mean[:, :, None]).mT).mT[..., seen:]
+    deviation = diagonal(L)[:, :, None, seen:]
+    log_density = (
+        log_slope[..., seen:] - (white.square() + LOG_2PI) / 2 - deviation.log()
+    )
+    earlier = torch.cat([log_weights[..., None], log_density[..., :-1]], -1).cumsum(-1)
+    earlier -= earlier.logsumexp((1, 2), keepdim=True)
+    weights = earlier.clamp_min(-60).exp()
+
+    expected, of_map = scores[..., seen:] - deviation * white, weights.sum(1)
+    centre = (weights * expected).sum(1) / of_map
+    squares = deviation.square() + (expected - centre[:, None]).square()
+    shares, means, variances = warped_mixture(
+        of_map,
+        centre,
+        (weights * squares).sum(1) / of_map,
+        lambda nodes: maps.gains(nodes.clamp(*SCORE_RANGE))[0],
+    )
+    return Forecast(
+        shares,
+        gains[:, seen:, None] - means,
+        variances,
+        normal_score((weights * ndtr(white)).sum((1, 2))),
+        (earlier + log_density).logsumexp((1, 2)),
+    )
+
+
+def _shortlist(
+    stage: Stage, maps: Maps, log_joint: Tensor
+) -> tuple[Tensor, Maps, Tensor]:
+    """The likeliest hypotheses, a sample of maps, and their pairs' log-weights."""
+    count = min(stage.hypotheses, log_joint.shape[1])
+    chosen = log_joint.logsumexp(-1).topk(count).indices
+    log_joint = log_joint.take_along_dim(chosen[..., None], 1)
+    # The square root keeps maps that later points may yet favour.
+    log_chance = (log_joint.logsumexp(1) / 2).log_softmax(-1)
+    marks = (torch.arange(stage.maps).to(log_chance) + 0.5) / stage.maps
+    drawn = torch.searchsorted(
+        log_chance.exp().cumsum(-1), marks.repeat(len(chosen), 1)
+    )
+    parts = (part.expand(*log_chance.shape, -1) for part in maps)
+    maps = Maps(*(part.take_along_dim(drawn[..., None], 1) for part in parts))
+    log_weights = (log_joint - log_chance[:, None]).take_along_dim(drawn[:, None], -1)
+    return chosen, maps, log_weights
