@@ -6,7 +6,7 @@
 `mlp` trains the networks of `make_example_history` for real. A task's history is one
 random study of 50 trials on each task that derives from another data set. `lcbench`
 replaces training by a gradient-boosted fit to each task's 2000 recorded runs, and the
-history is one such study on each task outside the target's fold.
+history is one such study on each other task.
 
 Regret is 0 at the best value that any run found and 1 at the median random trial.
 """
@@ -18,7 +18,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import optuna
@@ -27,6 +27,8 @@ import torch
 from optuna.samplers import GPSampler, RandomSampler, TPESampler
 
 from benchmarks import make_example_history as mlp
+from benchmarks.datasets import LCBENCH_INPUTS, lcbench_tasks
+from benchmarks.tables import print_header, print_row
 from botorch_empirical import Categorical, Float, Integer, SearchSpace, read_history
 from botorch_empirical.examples import MLP_TUNING
 from botorch_empirical.integrations.optuna import EmpiricalSampler, prior_from_studies
@@ -81,6 +83,27 @@ def mlp_problems(seed: int, data: str | None) -> Iterator[Problem]:
         yield Problem(mlp.SPACE, partial(mlp.held_out_loss, X, y), median, past)
 
 
+def lcbench_problems(seed: int, data: str | None) -> Iterator[Problem]:
+    space = SearchSpace([Float(name, 0, 1) for name in LCBENCH_INPUTS])
+    random, tasks, studies = np.random.default_rng(seed), lcbench_tasks(data), []
+    for task in tasks:
+        X, y = task.sample(PAST_TRIALS, random)
+        studies.append(recorded_study(space, pd.DataFrame(X, columns=space.names), -y))
+    for i, (X, y) in enumerate(tasks):
+        loss = partial(_predict, _surrogate(i, data))
+        yield Problem(space, loss, np.median(-y), studies[:i] + studies[i + 1 :])
+
+
+@cache
+def _surrogate(task: int, data: str | None) -> HistGradientBoostingRegressor:
+    X, y = lcbench_tasks(data)[task]
+    return HistGradientBoostingRegressor(random_state=0).fit(X, -y)
+
+
+def _predict(model: HistGradientBoostingRegressor, params: dict) -> float:
+    return model.predict([[params[name] for name in LCBENCH_INPUTS]]).item()
+
+
 def run(problem: Problem, sampler, enqueued=()) -> tuple[np.ndarray, float]:
     """The best loss after each trial, and the median seconds of trials 11 onwards."""
     study, ranges = optuna.create_study(sampler=sampler), distributions(problem.space)
@@ -123,14 +146,13 @@ def print_regrets(suite: Callable, tasks: int, seeds: int, data: str | None) -> 
     best = np.nanmin(curves, axis=(0, 2, 3), keepdims=True)
     regret = (curves - best) / (np.reshape(medians, (seeds, -1, 1, 1)) - best)
     regret = np.median(np.nan_to_num(regret, nan=np.inf), axis=(0, 1))
-    print(f"Median regret over {curves.shape[1]} tasks and {seeds} seeds\n")
-    print("| Sampler | 1 | 5 | 10 | 30 trials | Ours matches its 30 at | ms each |")
-    print("|---|---|---|---|---|---|---|")
+    print(f"Median regret over {curves.shape[1]} tasks and {seeds} seed(s)")
+    print_header("Sampler", "1", "5", "10", "30 trials", "We match that at", "ms each")
     for name, curve, each in zip(results, regret, np.median(seconds, 0), strict=True):
         reached = np.flatnonzero(regret[0] <= curve[-1]) + 1
         matched = "" if name == OURS else next(iter(reached), f"over {TRIALS}")
-        figures = " | ".join(f"{curve[n - 1]:.3f}" for n in (1, 5, 10, 30))
-        print(f"| {name} | {figures} | {matched} | {1000 * each:.0f} |")
+        figures = (f"{curve[n - 1]:.3f}" for n in (1, 5, 10, 30))
+        print_row(name, *figures, matched, f"{1000 * each:.0f}")
 
 
 def print_scaling() -> None:
@@ -142,7 +164,7 @@ def print_scaling() -> None:
         centre, weights = random.normal(0.6, 0.1, 5), random.lognormal(0, 0.5, 5)
         return lambda X: np.sqrt((np.asarray(X) - centre) ** 2 @ weights)
 
-    print("| Past studies | Fit, s | Suggestion, ms |\n|---|---|---|")
+    print_header("Past studies", "Fit, s", "Suggestion, ms")
     target = new_loss()
     problem = Problem(space, lambda params: target(list(params.values())), 0, [])
     for count in 10, 100, 1000:
@@ -152,7 +174,7 @@ def print_scaling() -> None:
         prior = prior_from_studies(past, progress=False)
         fit = time.perf_counter() - start
         _, each = run(problem, EmpiricalSampler(prior))
-        print(f"| {count} | {fit:.1f} | {1000 * each:.0f} |")
+        print_row(count, f"{fit:.1f}", f"{1000 * each:.0f}")
 
 
 def main() -> None:

@@ -187,8 +187,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake gives one line on standard error."""
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        sys.exit(
-            app(arguments or ["--help"], "botorch-empirical", standalone_mode=False)
+        status = app(
+            arguments or ["--help"], "botorch-empirical", standalone_mode=False
         )
     except typer.TyperException as error:
         problem, status = error.format_message(), 2
@@ -200,6 +200,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         problem, status = "Reports need: pip install 'botorch_empirical[plot]'", 1
     except be.InputError as error:
         problem, status = str(error), 1
+    else:
+        sys.exit(status)
     _say("Error: " + " ".join(problem.splitlines()))
     sys.exit(status)
 

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
 from botorch_empirical.data.history import outcome_names
-from botorch_empirical.data.parameters import Categorical, Float, Parameter
+from botorch_empirical.data.parameters import Categorical, Float, Integer, Parameter
 from botorch_empirical.data.space import SearchSpace
 from botorch_empirical.em.container import Convergence, EMPriorContainer
 from botorch_empirical.errors import InputError
@@ -42,33 +42,33 @@ def plot_modes(
     """The mean along one parameter, and the leading ways in which tasks depart from it.
 
     Each mode is drawn one deviation above and below the mean. The other parameters
-    stay where the prior expects the best outcome.
+    stay at the first suggestion.
     """
     space = space_of(prior)
     p = space[parameter] if isinstance(parameter, str) else space.parameters[parameter]
-    values = p.levels() if p.count <= POINTS else p.quantile(np.linspace(0, 1, POINTS))
+    values = _sweep(prior, p)
     X = _best_point(prior).repeat(len(values), 1)
     X[:, space.columns[p.name]] = torch.tensor(p.encode(pd.Series(values))).to(X)
     mean, covariance, unit = _moments(prior, X, output)
     variances, vectors = torch.linalg.eigh(covariance)
     shares = variances / variances.sum()
 
-    ax, x = _axes(ax), _lay_out(p, values)
-    style: dict[str, Any] = {}
-    if isinstance(p, Categorical):
-        style = {"marker": "o", "linestyle": "none"}
-    ax.plot(x, mean.cpu(), color=INK, linewidth=2.5, zorder=3, label="mean", **style)
+    ax, discrete = _axes(ax), isinstance(p, Categorical)
+    x = np.arange(len(values)) if discrete else values
+    line = "o" if discrete else "-"
+    ax.plot(x, mean.cpu(), line, color=INK, linewidth=2.5, zorder=3, label="mean")
     for rank in range(1, min(modes, int((shares > 0.005).sum())) + 1):
         mode = variances[-rank].sqrt() * vectors[:, -rank]
         mode *= mode[mode.abs().argmax()].sign()
-        colour = COLOURS[(rank - 1) % len(COLOURS)]
+        above, below = (mean + mode).cpu(), (mean - mode).cpu()
+        colour, beside = COLOURS[(rank - 1) % len(COLOURS)], x + 0.15 * rank * discrete
         label = f"mode {rank} ({shares[-rank]:.0%})"
-        ax.plot(x, (mean + mode).cpu(), color=colour, label=label, **style)
-        ax.plot(x, (mean - mode).cpu(), color=colour, alpha=0.35, **style)
-    if isinstance(p, Categorical):
-        _category_ticks(ax, values)
-    elif p.log:
-        ax.set_xscale("log")
+        ax.plot(beside, above, line, color=colour, markersize=3, label=label)
+        if discrete:
+            ax.vlines(beside, below, above, color=colour, alpha=0.35)
+        else:
+            ax.plot(x, below, color=colour, alpha=0.35)
+    _mark_axis(ax, p)
     return _finish(ax, p.name, unit)
 
 
@@ -114,6 +114,9 @@ def plot_convergence(prior: Prior, *, ax: Axes | None = None) -> Axes:
     ax, steps = _axes(ax), range(record.iterations)
     ax.plot(steps, record.objective, "o-", color=COLOURS[0], label=ending)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if not record.iterations:
+        ax.text(0.5, 0.5, "EM took a single step", ha="center", transform=ax.transAxes)
+        ax.set(xticks=[], yticks=[])
     return _finish(ax, "EM step", "log-likelihood per observation")
 
 
@@ -150,7 +153,7 @@ def plot_extrapolation(
     Y = Y[:, None] if Y.ndim == 1 else Y
     if len(x) != len(Y):
         raise InputError(f"There are {len(x)} steps, but {len(Y)} values.")
-    grid = np.unique([*p.quantile(np.linspace(0, 1, 2 * POINTS)), *x])
+    grid = np.unique([*_sweep(prior, p), *x])
     seen, like = Y.isfinite().any(-1), _best_point(prior)
     X, queries = (torch.tensor(p.encode(pd.Series(s))).to(like) for s in (x, grid))
     model = prior.condition(X[seen], Y[seen].to(like))
@@ -163,6 +166,7 @@ def plot_extrapolation(
     ax.plot(grid, bands[2], color=COLOURS[0], label="median")
     ax.fill_between(grid, bands[1], bands[3], alpha=0.3, label="50%", **fill)
     ax.fill_between(grid, bands[0], bands[4], alpha=0.15, label="95%", **fill)
+    _mark_axis(ax, p)
     return _finish(ax, p.name, _outcome(prior, output))
 
 
@@ -211,16 +215,27 @@ def _outcome(prior: Prior, output: int) -> str:
     return names[min(output, len(names) - 1)]
 
 
-def _lay_out(parameter: Parameter, values: np.ndarray) -> np.ndarray:
-    return np.arange(len(values)) if isinstance(parameter, Categorical) else values
+def _sweep(prior: Prior, parameter: Parameter) -> np.ndarray:
+    """The values at which to draw. A prior on a grid of steps is drawn on that grid."""
+    if isinstance(prior, EMPriorContainer) and prior.X_inducing.shape[1] == 1:
+        steps = prior.X_inducing.unique().cpu().numpy()
+        return steps[:: 1 + len(steps) // (10 * POINTS)]
+    if parameter.count <= POINTS or isinstance(parameter, Categorical):
+        return parameter.levels()
+    return parameter.quantile(np.linspace(0, 1, POINTS))
 
 
-def _category_ticks(ax: Axes, values: np.ndarray) -> None:
-    labels = _labels(values)
-    ax.set_xticks(range(len(values)), labels, parse_math=False)
-    ax.set_xlim(-0.5, len(values) - 0.5)
-    if sum(map(len, labels)) > 32:
-        ax.tick_params("x", labelrotation=90, labelsize="x-small")
+def _mark_axis(ax: Axes, parameter: Parameter) -> None:
+    if isinstance(parameter, Categorical):
+        labels = _labels(parameter.choices)
+        ax.set_xticks(range(len(labels)), labels, parse_math=False)
+        ax.set_xlim(-0.5, len(labels) - 0.3)
+        if sum(map(len, labels)) > 32:
+            ax.tick_params("x", labelrotation=90, labelsize="x-small")
+    elif parameter.log:
+        ax.set_xscale("log")
+    elif isinstance(parameter, Integer):
+        ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
 
 
 def _labels(names: Any) -> list[str]:

@@ -23,6 +23,7 @@ from botorch_empirical.workflow.suggest import suggest
 from botorch_empirical.workflow.tables import compare_on_table, read_for
 
 MAX_PANELS = 12
+NARROW_CHOICES = 8  # more of them get the whole width of the page
 SUGGESTIONS = 3
 # Text stays text in the images, and the same prior gives the same page.
 _SVG: Any = {"svg.fonttype": "none", "svg.hashsalt": "botorch_empirical"}
@@ -42,17 +43,20 @@ def render_report(
     """
     name, prior = next(iter(priors.items()))
     space, record = plotting.space_of(prior), plotting.convergence_of(prior)
+    wide = [p.name for p in space if len(getattr(p, "choices", ())) > NARROW_CHOICES]
     page: dict[str, Any] = {
+        "wide": wide,
+        "curves": isinstance(prior.family, CurveFamily),
         "name": name,
         "prior": prior,
         "outcomes": outcome_names(prior.outcome),
         "space": space,
         "modes": {
-            p.name: _image(plotting.plot_modes, prior, p.name)
+            p.name: _image(plotting.plot_modes, prior, p.name, wide=p.name in wide)
             for p in space.parameters[:MAX_PANELS]
         },
     }
-    if not isinstance(prior.family, CurveFamily):
+    if not page["curves"]:
         page["suggestions"] = _first_suggestions(prior)
     if prior.held_out is not None:
         page["calibration"] = _image(plotting.plot_calibration, prior)
@@ -82,7 +86,9 @@ def _first_suggestions(prior: EmpiricalPrior) -> pd.DataFrame:
 
 def _on_new_runs(prior: EmpiricalPrior, runs: History) -> dict[str, Any]:
     check = check_prior(prior, runs)
-    worst = check.to_dataframe().head(10).rename(index=lambda i: runs.tasks[i])
+    worst = (
+        check.to_dataframe().head(10).rename(index=lambda i: f"task {runs.tasks[i]}")
+    )
     page = {"check": check, "worst": worst}
     page["check_calibration"] = _image(plotting.plot_calibration, check)
     if isinstance(prior.family, CurveFamily):
@@ -95,8 +101,9 @@ def _on_new_runs(prior: EmpiricalPrior, runs: History) -> dict[str, Any]:
     return page
 
 
-def _image(plot: Callable[..., object], *arguments: Any) -> str:
-    figure, svg = Figure(figsize=(4.4, 3.2), layout="constrained"), io.BytesIO()
+def _image(plot: Callable[..., object], *arguments: Any, wide: bool = False) -> str:
+    size = (13, 4.5) if wide else (4.4, 3.2)
+    figure, svg = Figure(figsize=size, layout="constrained"), io.BytesIO()
     plot(*arguments, ax=figure.add_subplot())
     with matplotlib.rc_context(_SVG):
         figure.savefig(svg, format="svg", metadata={"Date": None})

@@ -24,7 +24,7 @@ from botorch_empirical.workflow.suggest import suggest
 
 PARAMETERS = ["learning_rate", "momentum", "alpha", "units", "activation"]
 RANDOM_STARTS = 5
-BUDGETS = (1, 5, 10, 20)
+BUDGETS = (1, 3, 5, 10, 15)
 
 
 def run_demo() -> str:

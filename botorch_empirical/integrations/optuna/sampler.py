@@ -142,7 +142,7 @@ class EmpiricalSampler(BaseSampler):
     def _ranges(
         self, trials: list[FrozenTrial], asked: dict[str, BaseDistribution]
     ) -> dict[str, Parameter]:
-        """The latest range that the study has used for each of the prior's parameters."""
+        """The study's latest range for each of the prior's parameters."""
         latest = {
             n: d for trial in trials for n, d in trial.distributions.items()
         } | asked
