@@ -83,7 +83,7 @@ def in_units(family: CurveFamily, centre: Tensor, unit: Tensor) -> CurveFamily:
 
 
 def _equally_many(families: list[CurveFamily]) -> list[CurveFamily]:
-    """The same families, with components repeated until all mixtures are of one size."""
+    """The same families, with components repeated until all have equally many."""
     size = max(family.blend.prior.shape[1] for family in families)
     widened = []
     for family in families:

@@ -67,10 +67,3 @@ class Blend(NamedTuple):
         weights = self.share[:, None, None] * staying.lerp(switching, switch)
         parts = weights, inflation * scale, DOF + evidence.count
         return Belief(*(part.flatten(-3, -2) for part in parts))
-
-    def log_density(self, evidence: Evidence) -> Tensor:
-        """The `batch` log-densities of all the observed values."""
-        components = self.prior.log() + student_evidence(*self.coupled(evidence))
-        outputs = components.logsumexp(-2)
-        mixtures = outputs[..., 0].where(self.joint, outputs.sum(-1))
-        return (self.share.log() + mixtures).logsumexp(-1)

@@ -22,7 +22,7 @@ MAX_STEPS = 1024
 
 TRUSTS = (1.0, 0.5, 0.25)
 SWITCHES = (0.0, 0.01, 0.03, 0.1, 0.2, 0.3)
-INFLATIONS = (0.8, 1.0, 1.4, 2.0, 3.0, 5.0, 10.0)
+INFLATIONS = (0.7, 1.0, 1.4, 2.0, 3.0, 5.0, 10.0)
 COVERAGE = 0.95
 UNDERCOVERAGE_COST = 15.0  # nats for each value, times the gap in coverage
 OVERCOVERAGE_COST = 3.0

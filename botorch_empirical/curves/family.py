@@ -20,8 +20,6 @@ from botorch_empirical.curves.grid import (
 )
 from botorch_empirical.curves.model import CurveGP, shared
 from botorch_empirical.curves.student import StudentMixture
-from botorch_empirical.curves.table import by_step, padded
-from botorch_empirical.data.datasets import CHUNK_ELEMENTS, Tasks
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import diagonal
 from botorch_empirical.models.checks import check_observations
@@ -112,29 +110,16 @@ class CurveFamily:
         return off_grid_variances(self.grid, weights, self.mean, self.root)
 
     @torch.no_grad()
-    def log_density(self, tasks: Tasks) -> Tensor:
-        """The `K` log-densities of whole tasks, whose X is in the unit interval."""
-        X, Y, Yvar = padded(by_step(tasks))
-        entries = Y[0].numel()
-        common = X.ndim == 2 and Yvar is None and self.outputs == 1
-        size = max(
-            1, CHUNK_ELEMENTS // (len(self.mean) * entries ** (1 if common else 2))
-        )
-        X, densities = X.expand(*Y.shape[:-1], 1), []
-        for rows in torch.arange(len(Y), device=Y.device).split(size):
-            model = self.model(X[rows], Y[rows], None if Yvar is None else Yvar[rows])
-            densities.append(self.blend.log_density(model.evidence))
-        return torch.cat(densities)
-
-    @torch.no_grad()
-    def sequential(self, X: Tensor, Y: Tensor) -> StudentMixture:
-        """The `b x n` forecasts of each of `b x n x 1` values from the earlier rows."""
+    def sequential(
+        self, X: Tensor, Y: Tensor, Yvar: Tensor | None = None
+    ) -> StudentMixture:
+        """The forecast of each of `b x n x 1` values from the rows before it."""
         model, y = self.model(X[..., :0, :], Y[..., :0, :], None), Y[..., 0]
         X = shared(X)
         solved = model.whitened(
             pad(X, (0, 1)),
             y,
-            model.noise_at(X, None),
+            model.noise_at(X, Yvar),
             torch.ones_like(y[:1]),
             False,
         )

@@ -163,7 +163,7 @@ def _midway_variance(steps: Tensor, y: Tensor) -> Tensor:
 
 
 def _drift(steps: Tensor, y: Tensor, end: int) -> Tensor:
-    """The largest squared change between one end and the half of the range next to it."""
+    """The largest squared change between one end and its half of the range."""
     change = (y - y[:, end, None]).square().sum(-1)
     near = (steps - steps[end]).abs() <= (steps[-1] - steps[0]) / 2
     near[1 if end == 0 else -2] = True

@@ -20,7 +20,7 @@ from botorch_empirical.em.container import EMPriorContainer
 from botorch_empirical.em.layout import refuse_too_many
 from botorch_empirical.em.options import check_count, check_number
 from botorch_empirical.errors import InputError
-from botorch_empirical.gaussian import cholesky, symmetric_product
+from botorch_empirical.gaussian import cholesky, leading_modes, symmetric_product
 from botorch_empirical.models.basis import frozen_copy
 from botorch_empirical.models.em_gp import prior_modules
 from botorch_empirical.models.gp import PriorGP, noise_near
@@ -70,6 +70,7 @@ class LowRankPrior(Storable):
             noise: The noise variance. If given, there is no residual kernel. By
                 default both are fitted to curves that the modes have not seen.
         """
+        _check_rank(rank)
         steps, Y = _dense_table(curves)
         mean, root = sample_moments(Y, rank)
         if noise is not None:
@@ -88,6 +89,7 @@ class LowRankPrior(Storable):
 
         The variance of the modes beyond `rank` is added to the noise.
         """
+        _check_rank(rank)
         Z = prior.X_inducing
         if Z.shape[-1] != 1:
             raise InputError(
@@ -154,6 +156,11 @@ class _BoundedBasis(GridBasis):
             )
 
 
+def _check_rank(rank: int | None) -> None:
+    if rank is not None:
+        check_count("rank", rank)
+
+
 def sample_moments(Y: Tensor, rank: int | None) -> tuple[Tensor, Tensor]:
     """The mean of `K x M` curves, and the leading modes of their covariance."""
     (K, M), mean = Y.shape, Y.mean(0)
@@ -168,15 +175,6 @@ def sample_moments(Y: Tensor, rank: int | None) -> tuple[Tensor, Tensor]:
         centred = rows - mean
         covariance += symmetric_product(centred.T, centred)
     return mean, leading_modes(covariance / K, rank)
-
-
-def leading_modes(covariance: Tensor, rank: int | None) -> Tensor:
-    """Eigenvectors times the roots of their eigenvalues, largest first."""
-    if rank is not None:
-        check_count("rank", rank)
-    values, vectors = torch.linalg.eigh(covariance)
-    kept = max(1, int((values > 1e-14 * values[-1]).sum()))
-    return (vectors * values.clamp_min(0).sqrt()).flip(1)[:, :kept][:, :rank]
 
 
 def _unexplained(steps: Tensor, Y: Tensor, rank: int | None) -> tuple[float, Kernel]:
@@ -210,7 +208,7 @@ def _unexplained(steps: Tensor, Y: Tensor, rank: int | None) -> tuple[float, Ker
 
 
 def _atom_weights(atoms: Tensor, known: Tensor, samples: Tensor) -> Tensor:
-    """Weights w that fit `known + sum_j w_j atom_j` to each fold's sample covariance."""
+    """Weights w that fit `known + sum_j w_j atom_j` to the folds' covariances."""
     weights = atoms.new_full((len(atoms), 1, 1), 0.01)
     for _ in range(40):
         precision = torch.cholesky_inverse(cholesky(known + (weights * atoms).sum(0)))

@@ -221,7 +221,7 @@ class CurveGP(PriorGP):
         return torch.stack(torch.broadcast_tensors(X, output), -1).flatten(-3, -2)
 
     def noise_at(self, X: Tensor, known: Tensor | None) -> Tensor:
-        """`batch x C x (n m)` variances: as known, else like the known, else learned."""
+        """`batch x C x (n m)` variances: known, else like the known, else learned."""
         noise = self.covar_module.basis(self._points(X)) @ self.noise.T
         noise = noise.mT.unflatten(-1, (X.shape[-2], self.num_outputs))
         if self.train_Yvar is not None:
@@ -267,7 +267,7 @@ class CurveGP(PriorGP):
 
 
 class _NotGaussian(OutcomeTransform):
-    """The identity. As it is not marked linear, BoTorch assumes no Gaussian posterior."""
+    """The identity, not marked linear, so that BoTorch assumes nothing Gaussian."""
 
     def forward(
         self, Y: Tensor, Yvar: Tensor | None = None, X: Tensor | None = None

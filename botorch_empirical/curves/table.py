@@ -155,7 +155,7 @@ def _snap(
 
 
 def filled(Y: Tensor) -> Tensor:
-    """A `K x M` table with gaps bridged linearly and ends carried on. Empty rows are 0."""
+    """A `K x M` table with gaps bridged and ends carried on. Empty rows are 0."""
     M, seen = Y.shape[1], Y.isfinite()
     column = torch.arange(M, device=Y.device).expand_as(Y)
     before = column.where(seen, -1).cummax(1).values

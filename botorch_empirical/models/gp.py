@@ -179,10 +179,7 @@ class PriorGP(SingleTaskGP):
         if noise is not None:
             noise = noise.expand(*noise.shape[:-1], targets.shape[-1])
             noise = joined(self._train_noise().detach()[..., None], noise[..., None])
-            with _any_noise():
-                model.likelihood = FixedNoiseGaussianLikelihood(
-                    noise.squeeze(-1)
-                ).eval()
+            model.likelihood = fixed_noise(noise.squeeze(-1)).eval()
         return model
 
     def custom_fit(
@@ -217,6 +214,12 @@ def constant_noise(
     tiny = torch.finfo(like.dtype).tiny
     likelihood.raw_noise.data = variance.clamp_min(tiny).log().unsqueeze(-1)
     return likelihood
+
+
+def fixed_noise(variances: Tensor) -> FixedNoiseGaussianLikelihood:
+    """A likelihood with these `batch x n` variances, however small."""
+    with _any_noise():
+        return FixedNoiseGaussianLikelihood(variances)
 
 
 def noise_near(noise: float, train_X: Tensor) -> GaussianLikelihood:

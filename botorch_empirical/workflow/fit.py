@@ -12,15 +12,14 @@ from tqdm import tqdm
 from botorch_empirical.curves.fit import fit_curves
 from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
 from botorch_empirical.data.history import History
-from botorch_empirical.em.subsets import permutation, thin_rows
 from botorch_empirical.errors import InputError
-from botorch_empirical.ranked.fit import fit_ranked, sample_tasks
+from botorch_empirical.ranked.fit import fit_ranked
 from botorch_empirical.workflow.checks import checked_bounds
+from botorch_empirical.workflow.contest import share_one_scale
 from botorch_empirical.workflow.outputs import SeparateOutputs, one_output
 from botorch_empirical.workflow.prior import EmpiricalPrior, Family
 
 MAX_DIMENSIONS = 2000
-TRIAL_TASKS, TRIAL_ROWS = 96, 64  # the sample on which the two families compete
 
 
 def fit_prior(
@@ -86,25 +85,10 @@ def _fit_family(
     outputs = range(tasks.Y.shape[1])
     if tasks.X.shape[1] == 1:
         trials = (one_output(tasks, j) for j in outputs)
-        votes = sum(_share_one_scale(t, maximize, generator, tick) for t in trials)
+        votes = sum(share_one_scale(t, maximize, generator, tick) for t in trials)
         if 2 * votes >= len(outputs) and (curves := fit_curves(tasks, generator)):
             return curves
     families = [
         fit_ranked(one_output(tasks, j), maximize, generator, tick) for j in outputs
     ]
     return families[0] if len(families) == 1 else SeparateOutputs(tuple(families))
-
-
-def _share_one_scale(
-    tasks: Tasks, maximize: bool, generator: torch.Generator, tick: Callable[[], object]
-) -> bool:
-    """Whether most held-out tasks are likelier as curves than on scales of their own."""
-    tasks = thin_rows(sample_tasks(tasks, TRIAL_TASKS, generator), TRIAL_ROWS)
-    held = permutation(len(tasks), generator, tasks.X) % 4 == 3
-    if not held.any():
-        return False
-    seen, unseen = tasks.select(~held), tasks.select(held)
-    if (curves := fit_curves(seen, generator)) is None:
-        return False
-    ranked = fit_ranked(seen, maximize, generator, tick)
-    return bool((curves.log_density(unseen) - ranked.log_density(unseen)).median() > 0)

@@ -16,6 +16,7 @@ from botorch_empirical.data.datasets import ExperimentDataset, pack
 from botorch_empirical.em.pretrain import pretrain_em_prior
 from botorch_empirical.models.em_gp import EMEmpiricalGaussianProcess, prior_modules
 from botorch_empirical.models.gp import PriorGP
+from botorch_empirical.workflow.fit import fit_prior
 
 BOUNDS = torch.tensor([[0.0, 0.0], [1.0, 1.0]], dtype=torch.float64)
 
@@ -106,6 +107,15 @@ def low_rank_model(train_X, train_Y, train_Yvar=None):
     return _low_rank_prior().condition(train_X, train_Y, train_Yvar)
 
 
+@cache
+def _default_prior():
+    return fit_prior(history(), BOUNDS)
+
+
+def default_model(train_X, train_Y, train_Yvar=None):
+    return _default_prior().condition(train_X, train_Y, train_Yvar)
+
+
 class Case(NamedTuple):
     """A function from observations to a model, and its number of inputs."""
 
@@ -131,6 +141,7 @@ CASES = [
     Case(em_model),
     Case(em_model_with_additive_kernel),
     Case(transformed_model),
+    Case(default_model),
     Case(curve_model, d=1),
     Case(low_rank_model, d=1),
 ]

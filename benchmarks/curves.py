@@ -1,0 +1,300 @@
+"""Extrapolation, early stopping, several outputs and forecasts, on real curves.
+
+    python -m benchmarks.curves [--data FOLDER] [--seeds N] [PART ...]
+
+The part `speed` also times BoTorch main, if its empirical GPs are importable.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import multiprocessing
+import resource
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+import optuna
+import pandas as pd
+import torch
+from botorch.fit import fit_gpytorch_mll
+from gpytorch.kernels import MaternKernel, ScaleKernel
+from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.means import ConstantMean
+from gpytorch.mlls import ExactMarginalLogLikelihood
+from torch import Tensor
+from torch.distributions import LogNormal, Normal
+
+import botorch_empirical as be
+from benchmarks.datasets import Folder, learning_curves, locate
+from benchmarks.tables import print_header, print_row
+from botorch_empirical.workflow.contest import crps
+
+SIGNS = {"val_accuracy": 1, "val_cross_entropy": -1, "loss": -1}
+PAIRS = [
+    ("val_accuracy", "val_cross_entropy"),
+    ("loss", "val_cross_entropy"),
+    ("val_accuracy", "train_accuracy"),
+]
+EPOCHS = torch.linspace(0, 1, 50, dtype=torch.float64).unsqueeze(-1)
+DRAWS = torch.Size([512])
+
+
+def split(
+    folder: Folder, metrics: tuple[str, ...], seed: int, size: int = 500
+) -> tuple[list[be.ExperimentDataset], Tensor]:
+    """A history with most curves cut off early, and `K x 50 x m` other curves."""
+    rng = np.random.default_rng(seed)
+    curves = np.stack([learning_curves(folder, f"Train/{m}") for m in metrics], -1)
+    curves = torch.tensor(rng.permutation(curves))
+    stops = np.where(rng.random(size) < 0.2, 50, rng.integers(5, 50, size))
+    pairs = zip(curves, stops, strict=False)
+    return [be.ExperimentDataset(EPOCHS[:n], y[:n]) for y, n in pairs], curves[size:]
+
+
+def crps_and_coverage(draws: Tensor, y: Tensor) -> tuple[float, float]:
+    low, high = np.quantile(draws, [0.025, 0.975], axis=0)
+    return crps(draws, y).mean().item(), (
+        (low <= y.numpy()) & (y.numpy() <= high)
+    ).mean()
+
+
+def extrapolation(args: argparse.Namespace) -> None:
+    print_header("Metric", "CRPS", "Coverage", "CRPS of the last value")
+    for metric in SIGNS:
+        scores = []
+        for seed in range(args.seeds or 3):
+            history, curves = split(args.data, (metric,), seed)
+            prior = be.fit_prior(history, bounds=EPOCHS[[0, -1]])
+            for n in (5, 10, 20):
+                seen, rest = curves[-200:, :n], curves[-200:, n:]
+                model = prior.condition(EPOCHS[:n], seen)
+                draws = model.posterior(EPOCHS[n:], observation_noise=True).sample(
+                    DRAWS
+                )
+                naive = (rest - seen[:, -1:]).abs().mean()
+                scores.append([*crps_and_coverage(draws, rest), naive])
+        score, coverage, naive = np.mean(scores, 0)
+        print_row(metric, f"{score:.4g}", f"{coverage:.1%}", f"{naive:.4g}")
+
+
+def with_rule(rule: be.StopRule, runs: Tensor) -> Iterator[int]:
+    """The epochs that each run gets. A run's 49 decisions are made in one call."""
+    best, pick = None, max if rule.prior.maximize else min
+    known = torch.ones(49, 50, dtype=torch.bool).tril()
+    for run in runs:
+        stop = rule.should_stop(EPOCHS[:, 0], run.where(known, torch.nan), best)
+        if not stop.any():
+            best = run[-1].item() if best is None else pick(best, run[-1].item())
+        yield int(stop.nonzero()[0]) + 1 if stop.any() else 50
+
+
+def with_pruner(make: Callable, sign: int, runs: Tensor) -> Iterator[int]:
+    # Hyperband's brackets follow from the name of the study.
+    name, sampler = f"{runs.sum():.6f}", optuna.samplers.RandomSampler(0)
+    study = optuna.create_study(study_name=name, sampler=sampler, pruner=make())
+    for run in (-sign * runs).tolist():
+        trial = study.ask()
+        for epoch, value in enumerate(run, 1):
+            trial.report(value, epoch)
+            if epoch == 50:
+                study.tell(trial, value)
+            elif trial.should_prune():
+                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+                break
+        yield epoch
+
+
+def stopping(args: argparse.Namespace) -> None:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    pruners = {
+        "Hyperband": partial(optuna.pruners.HyperbandPruner, 1, 50),
+        "Median": optuna.pruners.MedianPruner,
+    }
+    print_header("Metric", "Rule", "Epochs", "Regret", "Regret by seed")
+    for metric, sign in SIGNS.items():
+        results: dict[str, list] = {}
+        for seed in range(args.seeds or 1):
+            history, curves = split(args.data, (metric,), seed)
+            rule = be.StopRule(be.fit_prior(history, maximize=sign > 0))
+            methods = {"StopRule": partial(with_rule, rule)}
+            methods |= {k: partial(with_pruner, v, sign) for k, v in pruners.items()}
+            for runs in curves[-1000:, :, 0].split(50):
+                final = sign * runs[:, -1]
+                for name, method in methods.items():
+                    epochs = torch.tensor(list(method(runs)))
+                    gap = final.max() - final[epochs == 50].max()
+                    regret = gap / (final.max() - final.quantile(0.5))
+                    results.setdefault(name, []).append((epochs.sum(), regret))
+        for name, values in results.items():
+            epochs, regret = np.reshape(values, (-1, 20, 2)).mean(1).T
+            each = ", ".join(f"{value:.3f}" for value in regret)
+            print_row(
+                metric, name, f"{epochs.mean():.0f}", f"{regret.mean():.3f}", each
+            )
+
+
+def future_crps(prior: be.EmpiricalPrior, curves: Tensor, cuts: tuple) -> Tensor:
+    """Each output's CRPS at every third epoch after its own cut."""
+    seen = torch.arange(50)[:, None] < torch.tensor(cuts)
+    model = prior.condition(EPOCHS, curves.where(seen, torch.nan))
+    draws = model.posterior(EPOCHS[1::3], observation_noise=True).sample(DRAWS)
+    later, truth = ~seen[1::3].T, curves[:, 1::3]
+    return torch.tensor(
+        [
+            crps_and_coverage(draws[..., steps, output], truth[:, steps, output])[0]
+            for output, steps in enumerate(later)
+        ]
+    )
+
+
+def outputs(args: argparse.Namespace) -> None:
+    """The joint prior's CRPS over that of one prior for each output."""
+    print_header(
+        "Outputs",
+        "Curves",
+        "Both seen for 10",
+        "Seen for 5, the other for 25",
+        "Seen for 25, the other for 5",
+    )
+    for pair in PAIRS:
+        for size in (50, 500):
+            ratios = []
+            for seed in range(args.seeds or 1):
+                history, curves = split(args.data, pair, seed, size)
+                joint, curves = be.fit_prior(history), curves[-300:]
+                apart = [
+                    be.fit_prior(
+                        [be.ExperimentDataset(t.X, t.Y[:, [i]]) for t in history]
+                    )
+                    for i in range(2)
+                ]
+                for cuts in (10, 10), (5, 25), (25, 5):
+                    alone = [
+                        future_crps(prior, curves[..., [i]], (cuts[i],))
+                        for i, prior in enumerate(apart)
+                    ]
+                    ratios.append(future_crps(joint, curves, cuts) / torch.cat(alone))
+            (a, b), (a5, b25), (a25, b5) = torch.stack(ratios).view(-1, 3, 2).mean(0)
+            cells = (f"{x:.2f}, {y:.2f}" for x, y in ((a, b), (a5, b5), (a25, b25)))
+            print_row(", ".join(pair), size, *cells)
+
+
+def forecasters(windows: list, X: Tensor, Y: Tensor) -> Iterator[tuple[str, object]]:
+    plain = be.LowRankPrior.fit(windows, noise=1e-2 * float(Y.var())).condition(X, Y)
+    fit_gpytorch_mll(ExactMarginalLogLikelihood(plain.likelihood, plain))
+    yield "`LowRankPrior`, noise fitted to the observed part", plain
+    yield "`LowRankPrior`, defaults", be.LowRankPrior.fit(windows).condition(X, Y)
+    yield (
+        "`fit_prior` on every tenth window",
+        be.fit_prior(windows[::10]).condition(X, Y),
+    )
+
+
+def forecasts(args: argparse.Namespace) -> None:
+    def report(series: str, name: str, mean: Tensor, std: Tensor, y: Tensor) -> None:
+        rmse, nll = (mean - y).square().mean().sqrt(), -Normal(mean, std).log_prob(y)
+        print_row(series, name, f"{rmse:.3f}", f"{nll.mean():.3f}")
+
+    print_header("Series", "Prior", "RMSE", "NLL")
+    path = locate("sap500.csv", args.data)
+    close = pd.read_csv(path, index_col=0, parse_dates=True)["Close"]
+    windows = be.sliding_windows(np.log(close["1930":"2009"]), 252, from_zero=True)
+    X, price = windows[0].X, torch.tensor(close["2010":].to_numpy()[:252, None])
+    for name, model in forecasters(windows, X[:126], (price / price[0]).log()[:126]):
+        with torch.no_grad():
+            log = model.posterior(X[126:], observation_noise=True)
+            level = LogNormal(log.mean + price[0].log(), log.variance.sqrt())
+        report("S&P 500", name, level.mean, level.stddev, price[126:])
+
+    names = ["year", "month", "day", "decimal", "ppm"]
+    table = pd.read_csv(
+        locate("co2_daily_mlo.csv", args.data), comment="#", names=names
+    )
+    ppm = table["ppm"].set_axis(pd.to_datetime(table[names[:3]]))
+    daily = ppm["1975":"2009"].resample("D").mean().interpolate()
+    ppm = ppm["2010":"2018-01-01"]
+    X = torch.tensor((ppm.index - ppm.index[0]).days.to_numpy(float)[:, None])
+    Y = torch.tensor(ppm.to_numpy()[:, None])
+    for name, model in forecasters(be.sliding_windows(daily, 3000), X[:1304], Y[:1304]):
+        with torch.no_grad():
+            future = model.posterior(X[1304:], observation_noise=True)
+            report("CO2", name, future.mean, future.variance.sqrt(), Y[1304:])
+
+
+def fit_many(folder: Folder, count: int, steps: int) -> tuple[float, float]:
+    """Seconds for `fit_prior`, and the peak GB above what the history itself takes."""
+    curves = torch.tensor(learning_curves(folder, "Train/loss")).unsqueeze(-1)
+    Y = curves[torch.randint(2000, (count,)), :steps]
+    Y += 1e-3 * torch.randn_like(Y)
+    X, stops = [EPOCHS[:n] for n in range(51)], torch.randint(3, steps + 1, (count,))
+    history = [
+        be.ExperimentDataset(X[n], Y[i, :n]) for i, n in enumerate(stops.tolist())
+    ]
+    fit, before = be.fit_prior, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    start = time.perf_counter()
+    fit(history, progress=False)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return time.perf_counter() - start, (peak - before) / 2**20
+
+
+@torch.no_grad()
+def speed(args: argparse.Namespace) -> None:
+    print_header("Job", "Seconds", "Added GB")
+    for count, steps in (10_000, 50), (100_000, 50), (100_000, 10), (1_000_000, 10):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            seconds, memory = pool.apply(fit_many, (args.data, count, steps))
+        print_row(
+            f"`fit_prior`, {count:,} curves of up to {steps} steps",
+            f"{seconds:.1f}",
+            f"{memory:.2f}",
+        )
+
+    def extrapolate(condition: Callable, batches: Tensor) -> float:
+        start = time.perf_counter()
+        for Y in batches:
+            posterior = condition(EPOCHS[:10], Y).posterior(EPOCHS[10:])
+            assert (posterior.mean.isfinite() & (posterior.variance > 0)).all()
+        return time.perf_counter() - start
+
+    history, curves = split(args.data, ("loss",), 0)
+    prior, seen = be.fit_prior(history), curves[:1000, :10]
+    ours = min(extrapolate(prior.condition, seen[None]) for _ in range(3))
+    print_row("Extrapolate 1000 curves in one call", f"{ours:.3f}", "")
+    with suppress(ImportError):
+        peer = importlib.import_module("botorch.models.empirical_gps")
+        modules = ConstantMean().double(), ScaleKernel(MaternKernel()).double()
+        tasks = [peer.ExperimentDataset(task.X, task.Y) for task in history]
+        em_prior = peer.pretrain_em_prior(tasks, *modules, 1e-2)
+        condition = partial(
+            peer.EMEmpiricalGaussianProcess.from_pretrained,
+            em_prior,
+            likelihood=GaussianLikelihood().double(),
+        )
+        theirs = extrapolate(condition, seen)
+        print_row(
+            "The same with a BoTorch main model each",
+            f"{theirs:.3f} ({theirs / ours:.0f}x)",
+            "",
+        )
+
+
+PARTS = {f.__name__: f for f in (extrapolation, stopping, outputs, forecasts, speed)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}")
+    parser.add_argument("--data", help="a folder with the data; else they are fetched")
+    parser.add_argument("--seeds", type=int)
+    args = parser.parse_args()
+    for name in args.parts or PARTS:
+        torch.manual_seed(0)
+        PARTS[name](args)
+
+
+if __name__ == "__main__":
+    main()
