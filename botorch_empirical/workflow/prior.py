@@ -11,11 +11,14 @@ from botorch.models.transforms.input import AffineInputTransform
 from torch import Tensor
 
 from botorch_empirical.curves.family import CurveFamily
+from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.data.space import SearchSpace
 from botorch_empirical.errors import InputError
 from botorch_empirical.ranked.calibration import HeldOut
 from botorch_empirical.ranked.family import RankedFamily
+from botorch_empirical.selection.sequential import Forecasts
 from botorch_empirical.storage import Storable, storable
+from botorch_empirical.workflow import forecast
 from botorch_empirical.workflow.acquisition import build_acquisition
 from botorch_empirical.workflow.outputs import SeparateOutputs
 
@@ -116,3 +119,15 @@ class EmpiricalPrior(Storable):
         X = self.bounds[:0] if train_X is None else train_X.to(self.bounds)
         with torch.no_grad():
             return build_acquisition(model, X, self.maximize, pending)
+
+    def forecasts(self, tasks: Tasks) -> Forecasts:
+        """Each row's prediction from the earlier rows of its task, for scoring."""
+        return forecast.forecasts(self.family, self.to_unit_cube(), tasks)
+
+    def draws(self, X: Tensor, count: int, seed: int = 0) -> Tensor:
+        """`count x n` noisy outcomes of new tasks at `n x d` inputs."""
+        return forecast.draws(self.family, self.to_unit_cube(), X, count, seed)
+
+    def spectrum(self) -> Tensor:
+        """The eigenvalues of the covariance at the reference points, over the noise."""
+        return forecast.spectrum(self.family)
