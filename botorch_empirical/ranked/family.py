@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
@@ -22,9 +23,11 @@ from botorch_empirical.ranked.calibration import Calibration, HeldOut, noise_at
 from botorch_empirical.ranked.kernel import FLAT, Materns
 from botorch_empirical.ranked.model import WarpedGP
 from botorch_empirical.ranked.shapes import KNOTS, Maps, Shapes
-from botorch_empirical.ranked.warp import SCORE_RANGE, Warp, interpolate
+from botorch_empirical.ranked.warp import Warp, interpolate, softened
 from botorch_empirical.storage import storable
 
+TEMPER = 0.7  # no candidate map is the true one, so evidence counts for less
+DOUBT = 1.0  # the variance that a single map and a single Gaussian would leave out
 MAX_WEIGHED_ROWS = 256  # enough to settle the warp and the hypothesis
 
 
@@ -83,8 +86,9 @@ class RankedFamily:
 
     Attributes:
         sign: 1 if outcomes are maximised, and -1 if not.
-        basis: The features of the unit cube through which the history is seen.
-        modes: Their `M x (1 + r)` weights: the mean, then a root of the covariance.
+        points: The `M x d` reference points, in the unit cube.
+        kernel: The kernel that carries the modes from them to other inputs.
+        modes: `M x (2 + r)` weights of `basis`: the mean, then a covariance root.
         kernels: The J kernels that the hypotheses add to that.
         hypotheses: How a new task may relate to the history.
         shapes: The maps from scores to outcomes of past tasks.
@@ -93,7 +97,8 @@ class RankedFamily:
     """
 
     sign: float
-    basis: Basis
+    points: Tensor
+    kernel: Materns
     modes: Tensor
     kernels: Materns
     hypotheses: Hypotheses
@@ -102,6 +107,10 @@ class RankedFamily:
     held_out: HeldOut | None
 
     outputs = 1
+
+    @cached_property
+    def basis(self) -> Basis:
+        return Basis(self.kernel, self.points)
 
     def describe(self) -> list[str]:
         lines = [
@@ -125,11 +134,11 @@ class RankedFamily:
         """
         _, trust, spread, variances, noise = self.hypotheses
         modes = (self.basis(x) @ self.modes).unsqueeze(-3)
-        covariance = spread[:, None, None] * (modes[..., 1:] @ modes[..., 1:].mT)
+        covariance = spread[..., None, None] * (modes[..., 1:] @ modes[..., 1:].mT)
         correlations = self.kernels.correlations(x, x)
-        covariance += torch.einsum("hj,...jab->...hab", variances, correlations)
+        covariance += torch.einsum("...hj,...jab->...hab", variances, correlations)
         return (
-            trust[:, None] * modes[..., 0],
+            trust[..., None] * modes[..., 0],
             covariance,
             noise_at(x.unsqueeze(-3), noise),
         )
@@ -139,12 +148,12 @@ class RankedFamily:
     ) -> tuple[Maps, Tensor]:
         """G maps, and the `batch x H x G` log joint density of each with the gains."""
         maps, log_weight = self.shapes.propose(gains)
-        scores, log_slope = maps.scores(gains.unsqueeze(-2))
+        scores, log_slope = softened(*maps.scores(gains.unsqueeze(-2)))
         mean, covariance, usual = self.moments(x)
         L = cholesky(
             add_diagonal(covariance, usual if noise is None else usual + noise)
         )
-        centred = scores.clamp(*SCORE_RANGE).mT.unsqueeze(-3) - mean.unsqueeze(-1)
+        centred = scores.mT.unsqueeze(-3) - mean.unsqueeze(-1)
         constant = log_det(L) + gains.shape[-1] * LOG_2PI
         log_joint = -(whiten(L, centred).square().sum(-2) + constant[..., None]) / 2
         log_joint += self.hypotheses.log_prior[:, None]
@@ -168,9 +177,11 @@ class RankedFamily:
         with torch.no_grad():
             weights, maps, gains = self._weigh(input_transform(X), Y, Yvar)
             warp = Warp(*maps.averaged(gains), self.sign)
-            # Before any observation, the task's level hides part of its scores.
-            shown = 1.0 if gains.numel() else _shown(maps, warp)
-            modules, noise = self._blend(weights, shown)
+            if n := gains.shape[-1]:
+                shown, widening = 1.0, 1 + DOUBT / math.sqrt(n + 4)
+            else:  # until it is seen, a task's level hides part of its scores
+                shown, widening = float(_shown(maps, warp).mean()), 1.0
+            modules, noise = self._blend(weights, shown, widening)
         return WarpedGP(X, Y, Yvar, modules, noise, (input_transform, warp))
 
     def _weigh(
@@ -187,7 +198,7 @@ class RankedFamily:
             noise = None if noise is None else noise.gather(-1, rows)
         noise = None if noise is None else noise.unsqueeze(-2)
         maps, log_joint = self.evidence(x, gains, noise)
-        joint = log_joint.flatten(-2).softmax(-1).view_as(log_joint)
+        joint = (TEMPER * log_joint).flatten(-2).softmax(-1).view_as(log_joint)
         return joint.sum(-1), maps.resampled(joint.sum(-2)), gains
 
     def _denoised(self, gains: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -198,20 +209,20 @@ class RankedFamily:
         return middle + (gains - middle) / (1 + noise).sqrt(), noise / (1 + noise)
 
     def _blend(
-        self, weights: Tensor, shown: Tensor | float
+        self, weights: Tensor, shown: float, widening: float
     ) -> tuple[tuple[EmpiricalMean, EmpiricalKernel], Tensor]:
         """One GP with the moments of the hypotheses' mixture, and its noise weights."""
         _, trust, spread, variances, noise = self.hypotheses
-        shown = torch.as_tensor(shown).to(weights)[..., None]
-        factor = (weights @ trust)[..., None]
-        doubt = (weights * (trust - factor).square()).sum(-1, keepdim=True).sqrt()
+        factor, scale = (weights @ trust)[..., None], shown**2 * widening
+        dispute = (weights * (trust - factor).square()).sum(-1, keepdim=True).sqrt()
         mean, others = self.modes[:, 0], self.modes[:, 1:]
         others = (weights @ spread).sqrt()[..., None, None] * others
-        root = shown[..., None] * torch.cat([(doubt * mean)[..., None], others], -1)
-        level = pad(1 - shown**2, (0, variances.shape[-1] - 1))
-        kernels = self.kernels.with_variances(shown**2 * (weights @ variances) + level)
-        noise = weights @ noise + pad(2 * shown.log(), (0, noise.shape[-1] - 1))
-        basis = Basis(self.basis.kernel, self.basis.points, self.basis.factor)
+        root = scale**0.5 * torch.cat([(dispute * mean)[..., None], others], -1)
+        variances, noise = scale * weights @ variances, weights @ noise
+        variances[..., 0] += 1 - shown**2
+        noise[..., 0] += math.log(scale)
+        kernels = self.kernels.with_variances(variances)
+        basis = Basis(self.kernel, self.points, self.basis.factor)
         return (
             EmpiricalMean(basis, shown * factor * mean),
             EmpiricalKernel(basis, root=root, residual=0.0, additive=kernels),

@@ -14,7 +14,6 @@ from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.em.container import Convergence
 from botorch_empirical.em.subsets import draw_rows, permutation, thin_rows
 from botorch_empirical.learning.pooled import fit_pooled
-from botorch_empirical.models.basis import Basis
 from botorch_empirical.ranked.calibration import (
     LEAST_NOISE,
     Calibration,
@@ -65,7 +64,9 @@ def fit_ranked(
     modes = fit.scaled(finder.modes(estimate, everything))
     record = replace(estimate.record, stopped_early=steps < EM_STEPS[-1])
     bank = hypotheses(fit, kernel, noise)
-    return RankedFamily(sign, finder.basis, modes, *bank, shapes, record, held_out)
+    return RankedFamily(
+        sign, finder.layout.Z, kernel, modes, *bank, shapes, record, held_out
+    )
 
 
 def sample_tasks(tasks: Tasks, count: int, generator: torch.Generator) -> Tasks:
@@ -141,6 +142,6 @@ def _uninformed(tasks: Tasks, sign: float) -> RankedFamily:
     shapes = Shapes(levels.new_empty(0, len(KNOTS)), levels, scale.repeat(len(levels)))
     noise = levels.new_tensor(0.03)
     fit = Calibration.cautious(kernel, noise)._replace(residual=kernel)
-    basis, modes = Basis(kernel, tasks.X[:1]), levels.new_zeros(1, 2)
+    Z, modes = tasks.X[:1].clone(), levels.new_zeros(1, 2)
     bank = hypotheses(fit, kernel, noise)
-    return RankedFamily(sign, basis, modes, *bank, shapes, Convergence(), None)
+    return RankedFamily(sign, Z, kernel, modes, *bank, shapes, Convergence(), None)

@@ -15,7 +15,7 @@ from gpytorch.kernels import MaternKernel
 from gpytorch.priors import NormalPrior
 from torch import Tensor, nn
 
-from botorch_empirical.em.base import _Stationary
+from botorch_empirical.em.base import matern
 from botorch_empirical.models.modules import EagerKernel
 from botorch_empirical.storage import storable
 
@@ -101,9 +101,8 @@ class Materns(EagerKernel):
 
     def correlations(self, x1: Tensor, x2: Tensor) -> Tensor:
         """The `... x J x n1 x n2` values of the kernels at unit variance."""
-        a = 5**0.5 * self.embed(x1)
-        b = a if x2 is x1 else 5**0.5 * self.embed(x2)
-        return _Stationary.apply(a, b, a.new_ones(()), True)
+        a = self.embed(x1)
+        return matern(a, a if x2 is x1 else self.embed(x2))
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
         variance = self.log_variance.exp()

@@ -9,10 +9,9 @@ from botorch.acquisition.objective import PosteriorTransform
 from botorch.models.transforms.input import InputTransform
 from botorch.posteriors import GPyTorchPosterior
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor
 
-from botorch_empirical.models.gp import PriorGP, _any_noise
+from botorch_empirical.models.gp import PriorGP, fixed_noise
 from botorch_empirical.models.modules import EmpiricalKernel, EmpiricalMean
 from botorch_empirical.ranked.calibration import noise_at
 from botorch_empirical.ranked.warp import Warp, WarpedPosterior
@@ -39,9 +38,7 @@ class WarpedGP(PriorGP):
     ) -> None:
         known, likelihood = train_Yvar is not None and train_Yvar.numel() > 0, None
         if train_Y.numel() and not known:
-            noise = noise_at(transforms[0](train_X), noise_weights)
-            with _any_noise():
-                likelihood = FixedNoiseGaussianLikelihood(noise)
+            likelihood = fixed_noise(noise_at(transforms[0](train_X), noise_weights))
         super().__init__(
             train_X,
             train_Y,

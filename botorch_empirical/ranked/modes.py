@@ -18,7 +18,7 @@ from botorch_empirical.em.layout import build_layout
 from botorch_empirical.em.options import EMOptions
 from botorch_empirical.em.points import distinct_rows, greedy_log_det
 from botorch_empirical.em.statistics import Weights
-from botorch_empirical.curves.low_rank import leading_modes
+from botorch_empirical.gaussian import leading_modes
 from botorch_empirical.models.basis import Basis
 from botorch_empirical.ranked.kernel import Materns
 

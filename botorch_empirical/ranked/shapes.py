@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.special import ndtr, ndtri
 
 from botorch_empirical.ranked.scores import Ranking
-from botorch_empirical.ranked.warp import interpolate
+from botorch_empirical.ranked.warp import SCORE_RANGE, interpolate
 from botorch_empirical.storage import storable
 
 KNOTS = torch.linspace(-4, 4, 33, dtype=torch.float64)
@@ -26,6 +26,7 @@ SURVIVORS = 64
 SMOOTHING = 0.4  # in scores
 LEAST_SLOPE = 0.03  # lets a new task pass the plateaus and the best values of old ones
 GENERIC_SHARE = 0.2
+TAIL = -2.5  # below this score and all observed ones, a map goes on straight
 
 
 class Maps(NamedTuple):
@@ -63,15 +64,22 @@ class Maps(NamedTuple):
         Among the `batch x n` observed gains it is their average. Beyond those it is
         their mixture, whose tails are as wide as the maps disagree.
         """
-        gains = self.gains(KNOTS.to(observed))[0].flatten(-2).sort().values
+        # Staggered, so that maps which survived twice do not repeat a knot.
+        stagger = torch.linspace(-0.12, 0.12, self.level.shape[-2])[:, None]
+        gains = self.gains((KNOTS + stagger).to(observed))[0].flatten(-2).sort().values
         gains = gains[..., torch.linspace(0, gains.shape[-1] - 1, 160).long()]
-        scores = self.scores(gains.unsqueeze(-2))[0]
+        scores, least = self.scores(gains.unsqueeze(-2))[0], gains.new_tensor([TAIL])
         if observed.shape[-1]:
             inside = gains.clamp(*observed.aminmax(dim=-1, keepdim=True))
             anchors = self.scores(inside.unsqueeze(-2))[0]
             scores = scores - anchors + anchors.mean(-2, keepdim=True)
+            least = anchors[..., :1].mean(-2).clamp(SCORE_RANGE[0], TAIL)
         scores = ndtri(ndtr(scores.clamp(-7, 7)).mean(-2)).cummax(-1).values
-        return gains, scores + torch.linspace(0, 1e-4, scores.shape[-1]).to(scores)
+        even = torch.lerp(
+            least, least.new_tensor(4), torch.linspace(0, 1, 128).to(least)
+        )
+        even = even.expand(*gains.shape[:-1], -1).clone()
+        return interpolate(even, scores, gains)[0], even
 
 
 @storable
@@ -110,48 +118,57 @@ class Shapes:
         weight is its prior density over the density of that draw. Where the gains
         are all equal, a past task's scale stands in for the missing second one.
         """
-        usual, top, gap, log_proposal = self._draws
+        usual, u, v = self._draws
         if gains.shape[-1] == 0:
             return usual, gains.new_zeros(*gains.shape[:-1], CANDIDATES)
         best, poor = _anchors(gains)
+        tied = best == poor
+        top, gap = torch.where(tied, 6.5 * u - 3, 5 * u**0.7 - 1.5), 4 * v**1.5 + 0.02
         unit = Maps(usual.shape, gains.new_zeros(()), gains.new_ones(()))
-        ends, log_slopes = unit.gains(torch.cat([top, top - gap], -1))
+        ends, log_slopes = unit.gains(torch.cat([top, top - gap.expand_as(top)], -1))
         width = -ends.diff()
-        scale = torch.where(best > poor, (best - poor) / width, usual.scale)
+        scale = torch.where(tied, usual.scale, (best - poor) / width)
         maps = Maps(usual.shape, best - scale * ends[..., :1], scale)
-        log_jacobian = log_slopes.sum(-1, keepdim=True) + (scale / width).log()
-        log_weight = self._log_prior(maps) + log_jacobian - log_proposal
-        log_weight = log_weight.where(best > poor, 0) - math.log(CANDIDATES)
-        return maps, log_weight[..., 0]
+        log_volume = torch.where(
+            tied,
+            log_slopes[..., :1] + (6.5 * scale).log(),
+            log_slopes.sum(-1, True) + (21 * v**0.5 / u**0.3 * scale / width).log(),
+        )
+        return maps, (self._log_prior(maps) + log_volume)[..., 0] - math.log(CANDIDATES)
+
+    @cached_property
+    def _widths(self) -> tuple[Tensor, Tensor]:
+        """How far a new level, and a new log scale, may lie from each past one."""
+        scatter = (self.levels - self.levels.median()).abs().median()
+        of_scale = 0.7 * self.scales.log().std(correction=0).clamp_min(0.3)
+        return (0.3 * self.scales).maximum(scatter), of_scale
 
     def _log_prior(self, maps: Maps) -> Tensor:
         """A density of level and log scale: a Student-t bump around each past task."""
-        log_scales = self.scales.log()
-        scatter = (self.levels - self.levels.median()).abs().median()
-        level_width = (0.3 * self.scales).maximum(scatter)
-        scale_width = 0.7 * log_scales.std(correction=0).clamp_min(0.3)
-        distance = ((maps.level - self.levels) / level_width).square()
-        distance += ((maps.scale.log() - log_scales) / scale_width).square()
-        volume = 2 * math.pi * len(self.levels) * level_width * scale_width
+        of_level, of_scale = self._widths
+        distance = ((maps.level - self.levels) / of_level).square()
+        distance += ((maps.scale.log() - self.scales.log()) / of_scale).square()
+        volume = 2 * math.pi * len(self.levels) * of_level * of_scale
         return (-2.5 * (distance / 3).log1p() - volume.log()).logsumexp(-1, True)
 
     @cached_property
-    def _draws(self) -> tuple[Maps, Tensor, Tensor, Tensor]:
-        """The maps before any data, and each one's draw with its log-density."""
-        sobol = torch.quasirandom.SobolEngine(2, scramble=True, seed=0)
-        u, v = sobol.draw(CANDIDATES, dtype=torch.float64).to(self.levels).split(1, -1)
-        index = torch.arange(CANDIDATES, device=u.device)
-        knots = KNOTS.to(u)
+    def _draws(self) -> tuple[Maps, Tensor, Tensor]:
+        """The maps before any data, and two `G x 1` uniform draws."""
+        sobol = torch.quasirandom.SobolEngine(4, scramble=True, seed=0)
+        draws = sobol.draw(CANDIDATES, dtype=torch.float64).to(self.levels)
+        index, knots = torch.arange(CANDIDATES, device=draws.device), KNOTS.to(draws)
         # Linear, with a heavy bad tail, and with two: for a task unlike all past ones.
         linear, heavy = knots.asinh(), 1.2 * knots
         generic = torch.stack([linear, linear, heavy.minimum(linear), heavy])
         own = int(CANDIDATES * (1 - GENERIC_SHARE)) if len(self.shapes) else 0
         task = (index * len(self.levels) // max(own, 1)) % len(self.levels)
+        task[own:] = index[own:] % len(self.levels)
         others = generic[(index[own:] - own) * len(generic) // (CANDIDATES - own)]
+        of_level, of_scale = self._widths
+        level = self.levels[task] + 0.7 * of_level[task] * ndtri(draws[:, 2])
+        scale = self.scales[task] * (0.7 * of_scale * ndtri(draws[:, 3])).exp()
         shape = torch.cat([self.shapes[task[:own]], others])
-        usual = Maps(shape, self.levels[task, None], self.scales[task, None])
-        log_proposal = 0.3 * u.log() - 0.5 * v.log() - math.log(3.5 * 6)
-        return usual, 5 * u**0.7 - 1.5, 4 * v**1.5 + 0.02, log_proposal
+        return Maps(shape, level[:, None], scale[:, None]), draws[:, :1], draws[:, 1:2]
 
 
 def _anchors(gains: Tensor) -> tuple[Tensor, Tensor]:

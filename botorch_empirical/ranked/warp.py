@@ -25,6 +25,15 @@ def interpolate(x: Tensor, knots: Tensor, values: Tensor) -> tuple[Tensor, Tenso
     return value + slope * (x - start), slope
 
 
+def softened(scores: Tensor, log_slope: Tensor) -> tuple[Tensor, Tensor]:
+    """Scores drawn back to their range, and the log slope that keeps a density whole."""
+    inside = scores.clamp(*SCORE_RANGE)
+    excess = 8 * (scores - inside)
+    return inside + excess.abs().log1p().copysign(
+        excess
+    ) / 8, log_slope - excess.abs().log1p()
+
+
 class Warp(OutcomeTransform):
     """A piecewise linear map from outcomes to scores. Higher scores are better.
 
@@ -59,8 +68,7 @@ class Warp(OutcomeTransform):
         Z = self.to_scores(Y).clamp(*SCORE_RANGE)
         if Yvar is None:
             return Z, None
-        reach = self.to_scores(Y + Yvar.sqrt()) - self.to_scores(Y - Yvar.sqrt())
-        return Z, (reach / 2).square()
+        return Z, self._reach(Y, Yvar.sqrt()).square()
 
     def untransform(
         self, Y: Tensor, Yvar: Tensor | None = None, X: Tensor | None = None
@@ -68,8 +76,17 @@ class Warp(OutcomeTransform):
         outcomes = self.to_outcomes(Y)
         if Yvar is None:
             return outcomes, None
-        reach = self.to_outcomes(Y + Yvar.sqrt()) - self.to_outcomes(Y - Yvar.sqrt())
-        return outcomes, (reach / 2).square()
+        target = Yvar.sqrt()
+        deviation = (self.to_outcomes(Y + target) - outcomes).abs()
+        for _ in range(40):  # to the deviation that `forward` would turn into this one
+            deviation = deviation * (
+                target / self._reach(outcomes, deviation)
+            ).nan_to_num(1, 1)
+        return outcomes, deviation.square()
+
+    def _reach(self, Y: Tensor, deviation: Tensor) -> Tensor:
+        """A deviation in scores. A secant, as the slope at an outlier would mislead."""
+        return (self.to_scores(Y + deviation) - self.to_scores(Y - deviation)).abs() / 2
 
     def untransform_posterior(
         self, posterior: GPyTorchPosterior, X: Tensor | None = None
