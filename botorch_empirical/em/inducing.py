@@ -44,7 +44,7 @@ KEPT_ELEMENTS = 2**27  # reductions beyond 1 GB are made anew at each step
 
 
 class Short(NamedTuple):
-    """b tasks of n <= M rows: `r = A v` plus white noise."""
+    """b tasks of few rows: `r = A v` plus white noise."""
 
     task: Tensor
     A: Tensor  # b x n x M
@@ -65,7 +65,7 @@ class Short(NamedTuple):
 
 
 class Long(NamedTuple):
-    """b tasks of more than M rows, reduced to `A^T A`, `A^T r` and `r^T r`."""
+    """b tasks of many rows, reduced to `A^T A`, `A^T r` and `r^T r`."""
 
     task: Tensor
     AA: Tensor  # b x M x M
@@ -104,22 +104,20 @@ class InducingLayout(Layout):
         for batch, L, white, distances in self._solved(v):
             these = weights.of(batch.task)
             count, pull = these.count, these.pull
+            solved = torch.linalg.solve_triangular(L.mT, white, upper=True)
+            inverse = torch.cholesky_inverse(L).mT
             if isinstance(batch, Short):
-                B = whiten(L, batch.A)
-                alpha = (white.mT @ B)[:, 0]
-                counted = (B * count[:, None, None]).flatten(0, 1)
+                alpha = (solved.mT @ batch.A)[:, 0]
+                counted = (inverse * count[:, None, None] @ batch.A).flatten(0, 1)
                 a = a + pull @ alpha
-                P = (
-                    P
-                    + (alpha.T * pull) @ alpha
-                    - symmetric_product(counted.T, B.flatten(0, 1))
-                )
+                P = P.addmm(alpha.T * pull, alpha)
+                P -= symmetric_product(counted.T, batch.A.flatten(0, 1))
             else:
-                d = torch.linalg.solve_triangular(L.mT, white, upper=True)[..., 0]
-                C = torch.tensordot(count, torch.cholesky_inverse(L).mT, 1)
+                d = solved[..., 0]
+                C = torch.tensordot(count, inverse, 1)
                 shift, scatter = shift + pull @ d, scatter + C + (d.T * pull) @ d
             deviance += these.deviance(distances)
-        short = weights.count[self.sizes <= len(self.Z)]
+        short = weights.count[self.sizes <= self._short]
         if len(short):
             sums = posterior_sums(v.Sigma, a, P, short.sum())
             shift, scatter = shift + sums[0], scatter + sums[1]
@@ -153,6 +151,11 @@ class InducingLayout(Layout):
         yield from self._kept
         yield from map(self._reduce, self._batches[len(self._kept) :])
 
+    @property
+    def _short(self) -> int:
+        """The most rows for which n x n algebra is cheaper than M x M algebra."""
+        return len(self.Z) // 2
+
     @cached_property
     def _batches(self) -> list[Tensor]:
         M, batches = len(self.Z), []
@@ -165,7 +168,8 @@ class InducingLayout(Layout):
     def _kept(self) -> list[Short | Long]:
         kept, M, room = [], len(self.Z), KEPT_ELEMENTS
         for rows in self._batches:
-            room -= len(rows) * min(rows.shape[1], M) * M
+            b, n = rows.shape
+            room -= b * M * (n if n <= self._short else M)
             if room < 0:
                 break
             kept.append(self._reduce(rows))
@@ -173,8 +177,9 @@ class InducingLayout(Layout):
 
     def _reduce(self, rows: Tensor) -> Short | Long:
         task, n = self.tasks.task[rows[:, 0]], rows.shape[1]
-        if n <= len(self.Z):
-            return Short(task, *self._decorrelate(rows))
+        if n <= self._short:
+            A, r, log_det_R = self._decorrelate(rows)
+            return Short(task, A.contiguous(), r, log_det_R)
         blocks = rows.split(n if n <= MAX_EXACT_ROWS else BLOCK_ROWS, dim=1)
         sums: list = [0] * 4
         for A, r, log_det_R in map(self._decorrelate, blocks):

@@ -1,0 +1,159 @@
+"""The time and peak memory of every public entry point, on small and large inputs.
+
+    python -m benchmarks.speed [SECTION ...] [--data FOLDER] [--only TEXT]
+
+Each measurement runs in a process of its own. A time is the median of up to five
+runs, or of fewer once a second is spent. Memory is the process's peak above its
+imports, inputs included; for the command line it is the whole command's.
+
+`protocol` and `matmul` read the public data. The other sections make their own.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import logging
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from benchmarks.tables import print_header, print_row
+from benchmarks.workloads import Run, Workload, protocol
+
+SECTIONS = [
+    "protocol",
+    "estimators",
+    "workflow",
+    "curves",
+    "selection",
+    "tools",
+    "scale",
+]
+RUNS, ENOUGH_SECONDS = 5, 1.0
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    megabytes: float
+    result: np.ndarray | None
+
+
+def workloads(section: str, folder: str | None) -> list[Workload]:
+    module = importlib.import_module(f"benchmarks.workloads.{section}")
+    return list(module.workloads(folder) if module is protocol else module.workloads())
+
+
+def timed(run: Run) -> tuple[float, object]:
+    seconds: list[float] = []
+    while len(seconds) < RUNS and sum(seconds) < ENOUGH_SECONDS:
+        start = time.perf_counter()
+        result = run()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median_low(seconds), result
+
+
+def peak_megabytes(who: int) -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(who).ru_maxrss * unit / 2**20
+
+
+def measure(section: str, folder: str | None, place: int, ours: bool) -> Measurement:
+    workload = workloads(section, folder)[place]
+    imports = peak_megabytes(resource.RUSAGE_SELF)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        torch.manual_seed(0)
+        seconds, result = timed(workload.ours() if ours else workload.theirs())
+    own = peak_megabytes(resource.RUSAGE_SELF) - imports
+    peak = max(own, peak_megabytes(resource.RUSAGE_CHILDREN))
+    return Measurement(seconds, peak, result.numpy() if workload.same_result else None)
+
+
+def report(
+    section: str, folder: str | None, only: str, pool: ProcessPoolExecutor
+) -> None:
+    columns = "Input", "Seconds", "MB", "Baseline", "Its seconds", "Its MB", "Speed-up"
+    print_header(section.capitalize(), *columns)
+    ratios = []
+    for place, workload in enumerate(workloads(section, folder)):
+        if only not in workload.name:
+            continue
+        ours = pool.submit(measure, section, folder, place, True).result()
+        beside = [""] * 4
+        if workload.theirs is not None:
+            theirs = pool.submit(measure, section, folder, place, False).result()
+            if workload.same_result:
+                np.testing.assert_allclose(ours.result, theirs.result, 1e-5, 1e-6)
+            ratios.append(theirs.seconds / ours.seconds)
+            beside = [workload.baseline, *cells(theirs), f"{ratios[-1]:.3g}"]
+        print_row(f"`{workload.name}`", workload.size, *cells(ours), *beside)
+    if section == "protocol" and ratios:
+        print_row(
+            "Geometric mean", *[""] * 6, f"{statistics.geometric_mean(ratios):.1f}"
+        )
+
+
+def cells(measurement: Measurement) -> tuple[str, str]:
+    return f"{measurement.seconds:.3g}", f"{measurement.megabytes:.0f}"
+
+
+def report_matmul_share(folder: str | None) -> None:
+    """EM's arithmetic rate, over that of a large float64 product on this machine."""
+    A = torch.rand(2000, 2000, dtype=torch.float64)
+    peak = 2 * len(A) ** 3 / timed(lambda: A @ A)[0]
+    print_header(
+        "EM", "GFLOP", "GFLOP/s", f"Share of matmul's {peak / 1e9:.0f} GFLOP/s"
+    )
+    for name, run in protocol.em_runs(folder).items():
+        work = protocol.operations(run)
+        rate = work / timed(run)[0]
+        print_row(
+            f"`{name}`", f"{work / 1e9:.2f}", f"{rate / 1e9:.1f}", f"{rate / peak:.0%}"
+        )
+
+
+def main() -> None:
+    known = [*SECTIONS, "matmul"]
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(known))
+    parser.add_argument(
+        "--data",
+        type=os.path.abspath,
+        help="a folder of the public data; else download it",
+    )
+    parser.add_argument(
+        "--only", default="", help="just the rows whose name has this text"
+    )
+    given = parser.parse_args()
+    if unknown := set(given.sections) - set(known):
+        parser.error(
+            f"there is no section {min(unknown)}; choose from {', '.join(known)}"
+        )
+
+    # Forking one clean server spares each measurement the imports.
+    context = multiprocessing.get_context("forkserver")
+    chosen = given.sections or known
+    modules = ["preload", *(section for section in chosen if section in SECTIONS)]
+    context.set_forkserver_preload([f"benchmarks.workloads.{m}" for m in modules])
+    logging.disable(logging.WARNING)
+    print(f"torch {torch.__version__}, threads: {torch.get_num_threads()}")
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        for section in chosen:
+            if section == "matmul":
+                report_matmul_share(given.data)
+            else:
+                report(section, given.data, given.only, pool)
+
+
+if __name__ == "__main__":
+    main()
