@@ -5,22 +5,19 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
-from typing import NamedTuple
 
 import torch
 from botorch.models.transforms.input import InputTransform
 from torch import Tensor
-from torch.nn.functional import pad
 
-from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.em.container import Convergence
 from botorch_empirical.gaussian import LOG_2PI, add_diagonal, cholesky, log_det, whiten
 from botorch_empirical.models.basis import Basis
 from botorch_empirical.models.checks import check_observations
 from botorch_empirical.models.modules import EmpiricalKernel, EmpiricalMean
-from botorch_empirical.ranked.calibration import Calibration, HeldOut, noise_at
-from botorch_empirical.ranked.kernel import FLAT, Materns
+from botorch_empirical.ranked.calibration import HeldOut, noise_at
+from botorch_empirical.ranked.hypotheses import Hypotheses
+from botorch_empirical.ranked.kernel import Materns
 from botorch_empirical.ranked.model import WarpedGP
 from botorch_empirical.ranked.shapes import KNOTS, Maps, Shapes
 from botorch_empirical.ranked.warp import Warp, interpolate, softened
@@ -29,54 +26,6 @@ from botorch_empirical.storage import storable
 TEMPER = 0.7  # no candidate map is the true one, so evidence counts for less
 DOUBT = 1.0  # the variance that a single map and a single Gaussian would leave out
 MAX_WEIGHED_ROWS = 256  # enough to settle the warp and the hypothesis
-
-
-@storable
-class Hypotheses(NamedTuple):
-    """H ways in which a new task may relate to the history.
-
-    Attributes:
-        log_prior: `H` log-probabilities.
-        trust: `H` factors on the history's mean.
-        spread: `H` factors on the covariance of its modes.
-        variances: `H x J` variances of the kernels.
-        noise: `H x (1 + 2d)` weights of `noise_at`.
-    """
-
-    log_prior: Tensor
-    trust: Tensor
-    spread: Tensor
-    variances: Tensor
-    noise: Tensor
-
-
-def hypotheses(
-    fit: Calibration, pooled: Materns, noise: Tensor
-) -> tuple[Materns, Hypotheses]:
-    """Like the history, its opposite, merely as smooth, or unrelated; and the kernels."""
-    flat = Materns.isotropic(pooled.log_lengthscale, FLAT)
-    kernels = Materns.sum(
-        flat, fit.residual, pooled, Materns.isotropic(flat.log_lengthscale)
-    )
-    level, (residual, smooth) = (
-        fit.log_variances[2].exp(),
-        kernels.log_variance[1:3].exp(),
-    )
-    uniform = pad(noise.new_ones(1), (0, len(fit.noise) - 1))
-    rows = []
-    for wider, louder in product((1 / 3, 1, 3), (1 / 20, 1 / 3, 1, 3)):
-        odds = -(math.log(wider) ** 2 + math.log(louder) ** 2) / 2
-        profile = fit.noise + uniform * math.log(louder)
-        rows.append((odds, 1, 1, [level, wider * residual, 0, 0], profile))
-    rows.append((-2, -1, 1, [level, residual, 0, 0], fit.noise * uniform))
-    rows.append((-1, 0, 0, [level, 0, smooth, 0], uniform * (noise + 1e-5).log()))
-    for variance in (0.003, 0.03, 0.3):
-        rows.append((-2, 0, 0, [level, 0, 0, 1.5], uniform * math.log(variance)))
-    *columns, profiles = zip(*rows, strict=True)
-    odds_of_each, trust, spread, variances = map(noise.new_tensor, columns)
-    return kernels, Hypotheses(
-        odds_of_each.log_softmax(0), trust, spread, variances, torch.stack(profiles)
-    )
 
 
 @storable
@@ -92,6 +41,7 @@ class RankedFamily:
         kernels: The J kernels that the hypotheses add to that.
         hypotheses: How a new task may relate to the history.
         shapes: The maps from scores to outcomes of past tasks.
+        used: How many tasks the modes come from. Those of pure noise are left out.
         convergence: The record of EM.
         held_out: How much the history helped; None if no task could be held out.
     """
@@ -103,6 +53,7 @@ class RankedFamily:
     kernels: Materns
     hypotheses: Hypotheses
     shapes: Shapes
+    used: int
     convergence: Convergence
     held_out: HeldOut | None
 
@@ -113,10 +64,12 @@ class RankedFamily:
         return Basis(self.kernel, self.points)
 
     def describe(self) -> list[str]:
+        if not self.used:
+            return ["the outcomes never vary within a task, so this is a plain GP"]
         lines = [
             "each task on a level, scale and warp of its own",
-            f"a mean and {self.modes.shape[1] - 2} modes at {len(self.modes)} points, "
-            f"from {self.convergence.iterations + 1} EM step(s)",
+            f"a mean and {self.modes.shape[1] - 2} mode(s) at {len(self.modes)} points, "
+            f"from {self.used} task(s) and {self.convergence.iterations + 1} EM step(s)",
         ]
         if (held := self.held_out) is None:
             return [*lines, "too few tasks to hold one out, so trust is kept low"]
@@ -159,14 +112,6 @@ class RankedFamily:
         log_joint += self.hypotheses.log_prior[:, None]
         return maps, log_joint + (log_weight + log_slope.sum(-1)).unsqueeze(-2)
 
-    def log_density(self, tasks: Tasks) -> Tensor:
-        """The `K` log-densities of whole tasks, whose X is in the unit cube."""
-        densities = tasks.y.new_empty(len(tasks))
-        for rows in tasks.batches(2**14):
-            log_joint = self.evidence(tasks.X[rows], self.sign * tasks.y[rows])[1]
-            densities[tasks.task[rows[:, 0]]] = log_joint.logsumexp((-2, -1))
-        return densities
-
     def condition(
         self, X: Tensor, Y: Tensor, Yvar: Tensor | None, input_transform: InputTransform
     ) -> WarpedGP:
@@ -202,7 +147,7 @@ class RankedFamily:
         return joint.sum(-1), maps.resampled(joint.sum(-2)), gains
 
     def _denoised(self, gains: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-        """Gains shrunk so that noisy ones cannot set the scale, and the noise in scores."""
+        """Gains shrunk so that noisy ones set no scale, and their noise in scores."""
         middle = gains.median(-1, keepdim=True).values
         spread = 1.5 * (gains - middle).abs().median(-1, keepdim=True).values
         noise = variance / spread.maximum(self.shapes.scales.median()).square()

@@ -14,12 +14,15 @@ from botorch_empirical.data.datasets import Tasks, pack
 from botorch_empirical.errors import InputError
 from botorch_empirical.selection.candidates import Prior, as_candidate
 from botorch_empirical.selection.compare import Z_95, Datasets, task_means
-from botorch_empirical.selection.resampling import smallest_p_value
+from botorch_empirical.selection.resampling import SmallestP
 from botorch_empirical.selection.results import PriorCheck, TwoSampleTest
+from botorch_empirical.selection.sequential import Forecast
 from botorch_empirical.selection.two_sample import MIN_ROWS, mmd_test
 
-BOOTSTRAP_DRAWS = 9999
+BOOTSTRAP_DRAWS = 39_999  # puts the level within about 0.1% of the nominal 5%
 FIRST_POINTS = 3  # a wrong mean shows here, before the predictions have adapted
+EARLY_POINTS = 10  # a wrong shape shows here
+SIDES = 1, 1, 2, 2, 1  # of the tests behind the columns of `misfit`
 BANDWIDTHS = np.array([0.25, 0.5, 1, 2, 4])
 # Residuals are counted in bins, so the bootstrap costs the same for any amount of data.
 CENTRES = np.linspace(-6, 6, 97)
@@ -34,7 +37,7 @@ def check_prior(prior: Prior, datasets: Datasets, seed: int = 0) -> PriorCheck:
 
     Under the prior, the normal scores of one-step predictions are independent N(0, 1),
     whatever the shape of the predictions and however the inputs were chosen. The test
-    takes the smallest of three p-values, and calibrates it by parametric bootstrap.
+    takes the smallest of four p-values, and calibrates it by parametric bootstrap.
 
     Args:
         prior: An `EmpiricalPrior` or an `EMPriorContainer`.
@@ -45,12 +48,14 @@ def check_prior(prior: Prior, datasets: Datasets, seed: int = 0) -> PriorCheck:
         The `.p_value`, the effect sizes and the tasks that fit worst.
     """
     tasks = pack(datasets)
-    residuals = as_candidate(prior).forecasts(tasks).plain.residuals
+    forecast = as_candidate(prior).forecasts(tasks).plain
+    residuals = forecast.residuals
     z, first = residuals.cpu().numpy(), (tasks.position < FIRST_POINTS).cpu().numpy()
-    observed = misfit(_counts(z[first])[None], _counts(z[~first])[None])
-    null = _null_misfits(int(first.sum()), int((~first).sum()), seed)
+    counts = _counts(z[first])[None], _counts(z[~first])[None]
+    observed = misfit(*counts, np.array([inversion(forecast, tasks)]))
+    null = _bootstrap(int(first.sum()), int((~first).sum()), seed)
     return PriorCheck(
-        p_value=smallest_p_value(np.concatenate([observed, null]), sides=(1, 1, 2, 2)),
+        p_value=null.p_value(observed),
         bias=float(z.mean()),
         spread=float(z.std()),
         coverage=float((abs(z) <= Z_95).mean()),
@@ -97,11 +102,27 @@ def whitened_mmd(counts: np.ndarray) -> np.ndarray:
     return (excess @ kernel * excess).sum(-1)
 
 
-def misfit(first: np.ndarray, later: np.ndarray) -> np.ndarray:
-    """`B x 4`: the MMD of all residuals, that of the first, and +- the log score."""
+def inversion(forecast: Forecast, tasks: Tasks) -> float:
+    """How far early outcomes fall short where they are predicted to stand out.
+
+    Earlier rows alone decide which residuals to negate, so the null is N(0, 1).
+    """
+    early = (tasks.position > 0) & (tasks.position < EARLY_POINTS)
+    before = tasks.y.cumsum(0) - tasks.y
+    average = (before - before[tasks.starts][tasks.task]) / tasks.position.clamp_min(1)
+    predicted = tasks.y - (forecast.weights * forecast.errors).sum(-1)
+    shortfalls = forecast.residuals.where(predicted < average, -forecast.residuals)[
+        early
+    ]
+    return float(shortfalls.sum()) / max(len(shortfalls), 1) ** 0.5
+
+
+def misfit(first: np.ndarray, later: np.ndarray, inverted: np.ndarray) -> np.ndarray:
+    """`B x 5` statistics: two MMDs, both sides of the log score, and the inversion."""
     both = first + later
     squares = both @ CENTRES**2
-    return np.stack([whitened_mmd(both), whitened_mmd(first), squares, -squares], -1)
+    columns = whitened_mmd(both), whitened_mmd(first), squares, -squares, inverted
+    return np.stack(columns, -1)
 
 
 def _counts(residuals: np.ndarray) -> np.ndarray:
@@ -109,12 +130,13 @@ def _counts(residuals: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(maxsize=8)
-def _null_misfits(first: int, later: int, seed: int) -> np.ndarray:
+def _bootstrap(first: int, later: int, seed: int) -> SmallestP:
     rng = np.random.default_rng(seed % 2**64)
-    counts = (
+    counts = [
         rng.multinomial(n, NORMAL_SHARES, BOOTSTRAP_DRAWS) for n in (first, later)
-    )
-    return misfit(*counts)
+    ]
+    inverted = rng.standard_normal(BOOTSTRAP_DRAWS)
+    return SmallestP(misfit(counts[0], counts[1], inverted), SIDES)
 
 
 def _task_table(residuals: Tensor, tasks: Tasks) -> pd.DataFrame:

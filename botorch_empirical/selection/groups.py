@@ -22,7 +22,7 @@ from botorch_empirical.selection.coding import (
 )
 from botorch_empirical.selection.compare import Datasets
 from botorch_empirical.selection.kernels import pretrain
-from botorch_empirical.selection.resampling import seeded, smallest_p_value
+from botorch_empirical.selection.resampling import SmallestP, seeded
 from botorch_empirical.selection.results import GroupTest, PriorSize
 
 PROBE_POINTS = 32
@@ -73,7 +73,7 @@ def compare_groups(
     nats = [shuffled_reductions(Z, labels, e, permutations, seed) for e in DISTORTIONS]
     bits = torch.stack(nats, -1).cpu().numpy() / math.log(2)
     saved, baseline = float(bits[0, 0]), float(bits[1:, 0].mean())
-    return GroupTest(smallest_p_value(bits), saved, saved - baseline)
+    return GroupTest(SmallestP(bits[1:]).p_value(bits[0]), saved, saved - baseline)
 
 
 def task_vectors(tasks: Tasks, seed: int) -> Tensor:
@@ -83,7 +83,7 @@ def task_vectors(tasks: Tasks, seed: int) -> Tensor:
     observations, and groups would then differ by their sampling alone.
     """
     kernel = ScaleKernel(MaternKernel(ard_num_dims=tasks.X.shape[1]))
-    prior = pretrain(tasks, kernel, fit=True, seed=seed)
+    prior = pretrain(tasks, kernel, fit=True, seed=seed, quick=True)
     probes = greedy_log_det(tasks.X, prior.covar_module, PROBE_POINTS)
     candidate = EMCandidate(prior)
     moments, noise = candidate.moments(tasks.X), candidate.noise(tasks)

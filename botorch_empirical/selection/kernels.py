@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
@@ -11,8 +12,9 @@ from gpytorch.means import ConstantMean
 from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks, pack
+from botorch_empirical.em.checks import check_modules
 from botorch_empirical.em.container import EMPriorContainer
-from botorch_empirical.em.points import distinct_rows
+from botorch_empirical.em.points import distinct_rows, greedy_log_det
 from botorch_empirical.em.pretrain import pretrain_em_prior
 from botorch_empirical.em.scaling import diverged
 from botorch_empirical.errors import InputError
@@ -29,6 +31,7 @@ from botorch_empirical.selection.resampling import seeded
 from botorch_empirical.selection.results import PriorComparison
 
 FOLDS = 3
+QUICK_POINTS, QUICK_ROWS = 64, 1500  # for EM and for the kernel's fit
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,7 +76,9 @@ def select_kernel(
         columns = tasks.X.new_empty(len(PointScores._fields), len(tasks.X))
         for train, test in splits:
             try:
-                prior = pretrain(tasks.rows(train), kernel, fit_hyperparameters, seed)
+                prior = pretrain(
+                    tasks.rows(train), kernel, fit_hyperparameters, seed, quick=True
+                )
             except InputError as error:
                 raise InputError(f"Kernel {name!r}: {error}") from error
             with torch.no_grad():
@@ -115,11 +120,21 @@ def folds(tasks: Tasks, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
         yield fewer if shared and fewer.any() else ~test, test
 
 
-def pretrain(tasks: Tasks, kernel: Kernel, fit: bool, seed: int) -> EMPriorContainer:
-    """The EM prior of a base kernel, with everything else learned."""
-    mean = ConstantMean()
+def pretrain(
+    tasks: Tasks, kernel: Kernel, fit: bool, seed: int, quick: bool = False
+) -> EMPriorContainer:
+    """The EM prior of a base kernel. A `quick` one is coarser, and good for a trial."""
+    mean, Z = ConstantMean(), None
+    check_modules(mean, kernel, tasks.X)
     if fit:
-        sound = tasks.select(~diverged(tasks))
+        sound, rows = tasks.select(~diverged(tasks)), QUICK_ROWS * (1 if quick else 3)
         with torch.enable_grad():
-            mean, kernel, *_ = fit_pooled(sound, mean, kernel, seed=seed)
-    return pretrain_em_prior(tasks, mean, kernel)
+            mean, kernel, *_ = fit_pooled(
+                sound, mean, kernel, max_points=rows, seed=seed
+            )
+    distinct = len(distinct_rows(tasks.X)[0])
+    if quick and distinct > max(
+        QUICK_POINTS, len(tasks.X) / 4
+    ):  # on a grid EM is cheap
+        Z = greedy_log_det(tasks.X, deepcopy(kernel).to(tasks.X), QUICK_POINTS)
+    return pretrain_em_prior(tasks, mean, kernel, inducing_points=Z)

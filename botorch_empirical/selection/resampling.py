@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from scipy.stats import rankdata
 from torch import Tensor
 
 from botorch_empirical.errors import InputError
@@ -35,15 +34,29 @@ def shuffles(count: int, n: int, generator: torch.Generator) -> Tensor:
     return torch.stack([torch.randperm(n, generator=generator) for _ in range(count)])
 
 
-def smallest_p_value(statistics: np.ndarray, sides: Sequence[int] = (1,)) -> float:
+class SmallestP:
     """The smallest of several p-values, calibrated so that it is one itself.
 
     Args:
-        statistics: `B x k` values that are large for a misfit. Row 0 is observed, and
-            the others are resampled under the null.
+        null: `B x k` statistics, resampled under the null, that are large for a misfit.
         sides: For each column, 2 if it is one side of a two-sided test, else 1.
     """
-    size = abs(statistics).max(0).clip(1e-300)
-    rounded = (statistics / size).round(11)  # equal resamples must tie
-    smallest = (rankdata(-rounded, "max", axis=0) * np.array(sides)).min(-1)
-    return float((smallest <= smallest[0]).mean())
+
+    def __init__(self, null: np.ndarray, sides: Sequence[int] = (1,)) -> None:
+        # The slack lets statistics tie that are equal but for rounding.
+        self.columns = np.sort(null + 1e-10 * abs(null).max(0), 0).T
+        self.sides = np.array(sides)
+        self.null = null
+        self.ranks = self._ranks(null)
+
+    def p_value(self, observed: np.ndarray) -> float:
+        """That of `k` observed statistics, which count as one more resample."""
+        beaten = observed + 1e-10 * abs(observed) >= self.null
+        own = ((self._ranks(observed.reshape(1, -1)) + 1) * self.sides).min()
+        others = ((self.ranks + beaten) * self.sides).min(-1)
+        return float((others <= own).sum() + 1) / (len(others) + 1)
+
+    def _ranks(self, statistics: np.ndarray) -> np.ndarray:
+        """How many resamples reach each statistic."""
+        pairs = zip(self.columns, statistics.T, strict=True)
+        return np.stack([len(c) - c.searchsorted(values) for c, values in pairs], -1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,9 +15,9 @@ from botorch_empirical.selection.mkmmd import (
 )
 from botorch_empirical.selection.pairwise import distance_tiles
 from botorch_empirical.selection.resampling import (
+    SmallestP,
     check_resamples,
     seeded,
-    smallest_p_value,
 )
 from botorch_empirical.selection.results import TwoSampleTest
 
@@ -52,7 +53,8 @@ def mmd_test(
     loss = MkMmdLoss([gamma * squared_median for gamma in DEFAULT_GAMMAS])
     loss.optimize_betas(fit_X, fit_Y)
     statistics = _permuted_statistics(loss, X, Y, permutations, generator)
-    p_value = smallest_p_value(statistics[:, None].cpu().numpy())
+    observed, null = np.split(statistics[:, None].cpu().numpy(), [1])
+    p_value = SmallestP(null).p_value(observed)
     return TwoSampleTest(p_value, float(loss(X, Y)))
 
 

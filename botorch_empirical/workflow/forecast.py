@@ -71,7 +71,8 @@ def _single_output(family: object) -> RankedFamily | CurveFamily:
 def _curve_forecast(family: CurveFamily, tasks: Tasks, wanted: Tensor) -> Forecast:
     result = Forecast.empty(tasks, mixtures.COMPONENTS)
     for rows, real in padded_batches(tasks, len(family.mean) * int(tasks.sizes.max())):
-        y, student = tasks.y[rows], family.sequential(tasks.X[rows], tasks.Y[rows])
+        y, Yvar = tasks.y[rows], None if tasks.Yvar is None else tasks.Yvar[rows]
+        student = family.sequential(tasks.X[rows], tasks.Y[rows], Yvar)
         weights, means, variances = mixtures.student_mixture(*student)
         residuals = normal_score(student.cdf(y))
         parts = weights, y[..., None] - means, variances, residuals, student.log_prob(y)

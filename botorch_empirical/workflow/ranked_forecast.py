@@ -18,7 +18,7 @@ from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.gaussian import LOG_2PI, add_diagonal, cholesky, diagonal, whiten
 from botorch_empirical.ranked.family import RankedFamily
 from botorch_empirical.ranked.kernel import Materns
-from botorch_empirical.ranked.shapes import Maps
+from botorch_empirical.ranked.shapes import CANDIDATES, Maps
 from botorch_empirical.ranked.warp import SCORE_RANGE, softened
 from botorch_empirical.selection.mixtures import COMPONENTS, warped_mixture
 from botorch_empirical.selection.sequential import (
@@ -64,16 +64,25 @@ def ranked_forecast(family: RankedFamily, tasks: Tasks, wanted: Tensor) -> Forec
     """The forecasts of the `wanted` rows of tasks whose X is in the unit cube."""
     result = Forecast.empty(tasks, COMPONENTS)
     known = torch.zeros_like(tasks.Y) if tasks.Yvar is None else tasks.Yvar.nan_to_num()
-    ends = [stage.seen for stage in STAGES[1:]] + [None]
-    for batch, mask in padded_batches(tasks, 2 * int(tasks.sizes.max())):
-        for stage, end in zip(STAGES, ends, strict=True):
-            real = (mask & wanted[batch])[:, stage.seen : end]
-            if not (active := real.any(-1)).any():
-                continue
-            rows = batch[active, :end]
+    index, H = (
+        torch.arange(len(known), device=known.device),
+        len(family.hypotheses.trust),
+    )
+    for stage, end in zip(
+        STAGES, [s.seen for s in STAGES[1:]] + [len(index)], strict=True
+    ):
+        new = wanted & (tasks.position >= stage.seen) & (tasks.position < end)
+        if not new.any():
+            continue
+        used = torch.isin(tasks.task, tasks.task[new]) & (tasks.position < end)
+        part = tasks.rows(used)
+        n = int(part.sizes.max())
+        width = max(2 * stage.hypotheses * n, H * CANDIDATES * stage.seen // n)
+        for rows, real in padded_batches(part, width):
+            rows = index[used][rows]
             gains = family.sign * tasks.y[rows]
             block = _forecast(family, stage, tasks.X[rows], gains, known[rows, 0])
-            result.fill(rows[:, stage.seen :], real[active], block)
+            result.fill(rows[:, stage.seen :], real[:, stage.seen :], block)
     return result._replace(
         errors=family.sign * result.errors, residuals=family.sign * result.residuals
     )
@@ -91,8 +100,10 @@ def _forecast(
     ]
     maps, log_joint = family.evidence(x[:, :seen], gains[:, :seen], known[..., :seen])
     chosen, maps, log_weights = _shortlist(stage, maps, log_joint)
-    task = torch.arange(len(x), device=x.device)[:, None]
-    mean, covariance, noise = (part[task, chosen] for part in family.moments(x))
+    own = family.hypotheses._make(column[chosen] for column in family.hypotheses)
+    fewer = replace(family, hypotheses=own)
+    vars(fewer)["basis"] = family.basis  # spares a factorisation
+    mean, covariance, noise = fewer.moments(x)
     L = cholesky(add_diagonal(covariance, noise + known))
 
     # From here on, shapes are b x hypotheses x maps x new rows.

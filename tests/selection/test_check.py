@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from gpytorch.means import LinearMean
 
 from benchmarks.known_priors import draw_tasks, gp_prior
 from botorch_empirical import ExperimentDataset, InputError, check_paths, check_prior
@@ -57,3 +60,16 @@ def test_paths():
     assert check_paths(gp_prior("matern12"), curves).p_value < 0.01
     with pytest.raises(InputError, match="same inputs"):
         check_paths(gp_prior(), draw_tasks())
+
+
+def test_finds_an_inverted_shape_that_leaves_the_residuals_normal():
+    """The data have less noise, which makes up for the error of the mean."""
+    prior = gp_prior(spread=1e-3, noise=1e6)
+    slope = LinearMean(1, bias=False).double().requires_grad_(False)
+    slope.weights.fill_(0.6)
+    prior = replace(prior, mean_module=slope, mu_inducing=slope(prior.X_inducing))
+    X = 2 * torch.rand(30, 10, 1).double() - 1
+    Y = -0.6 * X + 0.72 * torch.randn_like(X)
+    result = check_prior(prior, list(map(ExperimentDataset, X, Y)))
+    assert result.spread == pytest.approx(1, abs=0.1)
+    assert result.p_value < 0.01

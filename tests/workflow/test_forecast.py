@@ -105,13 +105,13 @@ def test_density_residual_and_mixture_describe_one_distribution(case):
 
 def test_steps_add_up_to_the_joint_density(ranked):
     tasks = pack([bowl(20) for _ in range(10)])
-    in_cube = replace(tasks, X=ranked.to_unit_cube()(tasks.X))
-    family = trusting(ranked.family)
-    later = family.log_density(in_cube) - family.log_density(
-        in_cube.rows(tasks.position < 5)
+    x, gains = ranked.to_unit_cube()(tasks.X).view(10, 20, 2), tasks.y.view(10, 20)
+    whole, first = (
+        trusting(ranked.family).evidence(x[:, :n], gains[:, :n])[1].logsumexp((-2, -1))
+        for n in (20, 5)
     )
     steps = ranked.forecasts(tasks).plain.log_density.view(10, 20)[:, 5:].sum(-1)
-    assert (steps - later).abs().median() < 0.5
+    assert (first + steps - whole).abs().median() < 0.5
 
 
 def test_residuals_of_new_tasks_are_near_standard_normal(case):
@@ -124,7 +124,9 @@ def test_residuals_of_new_tasks_are_near_standard_normal(case):
 @pytest.mark.parametrize("share", [0, 0.02])
 def test_ranks_a_mix_of_priors_in_the_same_units(history, ranked, share):
     inverted = be.fit_prior(mapped(history, lambda Y: 2 * Y.median() - Y))
-    em = pretrain(pack(history), ScaleKernel(MaternKernel()), fit=True, seed=0)
+    em = pretrain(
+        pack(history), ScaleKernel(MaternKernel()), fit=True, seed=0, quick=True
+    )
     far = replace(em, mu_inducing=em.mu_inducing + 100)
     priors = {"far": far, "inverted": inverted, "em": em, "true": ranked}
     tasks = with_outliers([bowl() for _ in range(10)], share)
