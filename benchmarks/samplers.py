@@ -25,6 +25,7 @@ import optuna
 import pandas as pd
 import torch
 from optuna.samplers import GPSampler, RandomSampler, TPESampler
+from sklearn.ensemble import HistGradientBoostingRegressor
 
 from benchmarks import make_example_history as mlp
 from benchmarks.datasets import LCBENCH_INPUTS, lcbench_tasks
@@ -89,9 +90,9 @@ def lcbench_problems(seed: int, data: str | None) -> Iterator[Problem]:
     for task in tasks:
         X, y = task.sample(PAST_TRIALS, random)
         studies.append(recorded_study(space, pd.DataFrame(X, columns=space.names), -y))
-    for i, (X, y) in enumerate(tasks):
+    for i, task in enumerate(tasks):
         loss = partial(_predict, _surrogate(i, data))
-        yield Problem(space, loss, np.median(-y), studies[:i] + studies[i + 1 :])
+        yield Problem(space, loss, np.median(-task.y), studies[:i] + studies[i + 1 :])
 
 
 @cache

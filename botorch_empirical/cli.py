@@ -31,14 +31,14 @@ Task = Annotated[
         "'task'; without that, each file is one task.",
     ),
 ]
-Seed = Annotated[int, Option(min=0, max=2**32, metavar="N", help="The random seed.")]
+Seed = Annotated[int, Option(min=0, max=10**9, metavar="N", help="The random seed.")]
 
 
 @app.command()
 def fit(
     history: Annotated[
         list[Path],
-        Argument(metavar="HISTORY...", help="CSV, TSV or Parquet files, or folders."),
+        Argument(metavar="HISTORY", help="CSV, TSV or Parquet files, or folders."),
     ],
     output: Annotated[
         Path, Option("--output", "-o", metavar="PRIOR", help="The file to write.")
@@ -123,7 +123,7 @@ def suggest(
 @app.command()
 def compare(
     priors: Annotated[
-        list[Path], Argument(metavar="PRIOR...", help="Files written by fit.")
+        list[Path], Argument(metavar="PRIOR", help="Files written by fit.")
     ],
     data: Annotated[
         list[Path],
@@ -142,7 +142,7 @@ def report(
     priors: Annotated[
         list[Path],
         Argument(
-            metavar="PRIOR...", help="The prior to describe, then any to compare with."
+            metavar="PRIOR", help="The prior to describe, then any to compare with."
         ),
     ],
     output: Annotated[

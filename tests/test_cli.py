@@ -87,10 +87,18 @@ def test_the_demo_shows_both_methods_on_every_data_set(cli, monkeypatch, tmp_pat
     monkeypatch.setattr(demo, "BUDGETS", (1, 6))
     monkeypatch.setattr(demo, "fit_prior", lambda past, **_: fit_prior(past[:2]))
     status, out, _ = cli("demo")
-    rows = {line.split()[0]: line.split()[1:] for line in out.splitlines()[-6:]}
-    assert status == 0 and list(rows) == ["digits", "cancer", "wine", "iris", "diabetes", "mean"]
-    best, first_with, _, first_without, _ = map(float, rows["mean"])
-    assert best <= first_with < first_without
+    lines = out.splitlines()[-12:]
+    names = [line.split()[0] for line in lines[::2]]
+    assert status == 0 and names == [
+        "digits",
+        "cancer",
+        "wine",
+        "iris",
+        "diabetes",
+        "mean",
+    ]
+    ours, plain = ([*map(float, line.split()[-3:])] for line in lines[-2:])
+    assert ours[-1] <= ours[0] < plain[0]
     cli("demo --save-history example.csv")
     assert pd.read_csv("example.csv").task.nunique() == 14
 

@@ -79,6 +79,11 @@ def category(cell: Any) -> Any:
     return {"true": True, "false": False, "none": None}.get(text.casefold(), text)
 
 
+def plain(cell: Any) -> Any:
+    """A cell as it is, or as text if it is a richer object such as a list."""
+    return cell if pd.api.types.is_scalar(cell) else str(cell)
+
+
 def refuse_cells(cells: pd.Series, bad: Any, problem: str) -> None:
     """Raise an error that names the first bad cell, if there is one."""
     if np.any(bad):

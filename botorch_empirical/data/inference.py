@@ -48,6 +48,23 @@ _DATE_OR_TIME = r".*\d:\d\d.*|\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ]\w+[-/. ]\d{2
 _ASK = "Name the parameters (--param), or the columns to ignore (--ignore)."
 
 
+class _Column:
+    """A column with the summaries that the rules share.
+
+    Attributes:
+        values: The cells as numbers, or NaN.
+        levels: An integer for each distinct cell, and -1 for an empty one.
+    """
+
+    def __init__(self, cells: pd.Series) -> None:
+        self.name, self.cells = str(cells.name), cells.reset_index(drop=True)
+        self.values = numbers(self.cells)
+        self.numeric = 2 * self.values.count() > cells.count()
+        self.levels = pd.factorize(cells)[0]
+        self.distinct = self.levels.max() + 1
+        self.constant = np.ptp(self.levels) == 0
+
+
 def choose_columns(
     table: pd.DataFrame, task: np.ndarray, y: np.ndarray, measured: set[str]
 ) -> dict[str, str | None]:
@@ -62,22 +79,22 @@ def choose_columns(
     marked = [name for name in table if PARAMETER_PREFIX.match(name)]
     marked = [name for name in marked if not _RECORD.fullmatch(_words(name))]
     if marked:
-        return {
-            name: _constant(table[name])
-            if name in marked
-            else "not marked as parameters"
-            for name in table
+        unused = dict.fromkeys(table, "not marked as parameters")
+        return unused | {
+            n: "constant" if _Column(table[n]).constant else None for n in marked
         }
-    reasons = {name: _reason(table[name], task) for name in table}
+    columns = {name: _Column(table[name]) for name in table}
+    reasons = {name: _reason(column, task) for name, column in columns.items()}
     reasons |= {name: reasons[name] or "other metrics" for name in measured & {*table}}
-    kept = [name for name in table if reasons[name] is None]
+    kept = {name: column for name, column in columns.items() if not reasons[name]}
     for name in sorted(kept, key=len, reverse=True):
-        others = table[[other for other in kept if other != name]]
-        if others.shape[1] and (reason := _redundant(table[name], others, task)):
+        others = [column for other, column in kept.items() if other != name]
+        if others and (reason := _redundant(kept[name], others, task)):
             reasons[name] = reason
-            kept.remove(name)
-    for name in kept if len(kept) > 1 else []:
-        if sign := _sign_of_a_result(table[name], table[kept], task, y):
+            del kept[name]
+    for name in kept:
+        others = [column for other, column in kept.items() if other != name]
+        if others and (sign := _sign_of_a_result(kept[name], others, task, y)):
             raise InputError(f"Column {name!r} may be a result: {sign}. {_ASK}")
     return reasons
 
@@ -149,81 +166,66 @@ def _words(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
 
 
-def _levels(cells: pd.Series) -> np.ndarray:
-    """An integer for each distinct value, and -1 for an empty cell."""
-    return pd.factorize(cells.astype("string") if cells.dtype == object else cells)[0]
-
-
-def _constant(cells: pd.Series) -> str | None:
-    return "constant" if np.ptp(_levels(cells)) == 0 else None
-
-
-def _reason(cells: pd.Series, task: np.ndarray) -> str | None:
+def _reason(column: _Column, task: np.ndarray) -> str | None:
     """Why a column is no parameter, judged alone."""
-    words, levels, filled = _words(str(cells.name)), _levels(cells), cells.dropna()
-    if filled.empty or _constant(cells):
+    words, filled = _words(column.name), column.cells.dropna()
+    if column.constant:
         return "constant"
     if _RECORD.fullmatch(words):
         return "bookkeeping"
-    numeric = numbers(filled).notna().mean() > 0.5
-    text = filled.head(100).astype(str)
-    if cells.dtype.kind in "mM" or (
-        not numeric and text.str.fullmatch(_DATE_OR_TIME).mean() > 0.5
-    ):
+    dated = filled.head(100).astype(str).str.fullmatch(_DATE_OR_TIME).mean() > 0.5
+    if filled.dtype.kind in "mM" or (dated and not column.numeric):
         return "dates or durations"
-    per_task = pd.Series(levels).groupby(task)
+    per_task = pd.Series(column.levels).groupby(task)
     if per_task.size().max() > 1 and per_task.nunique().max() == 1:
         return "constant within each task"
-    distinct = levels.max() + 1
-    timed, measured = _DURATION.search(words), numeric and _RESULT.search(words)
+    timed, measured = _DURATION.search(words), column.numeric and _RESULT.search(words)
     if (timed or measured) and not _SETTING.search(words):
-        if distinct <= min(FEW_LEVELS, len(filled) / 3):
+        if column.distinct <= min(FEW_LEVELS, len(filled) / 3):
             raise InputError(
-                f"Column {cells.name!r} is named like a result, but has only "
-                f"{distinct} values, like a parameter. {_ASK}"
+                f"Column {column.name!r} is named like a result, but has only "
+                f"{column.distinct} values, like a parameter. {_ASK}"
             )
         return "dates or durations" if timed else "other metrics"
-    if not numeric and distinct > max(FEW_LEVELS, 0.9 * len(filled)):
+    if not column.numeric and column.distinct > max(FEW_LEVELS, 0.9 * len(filled)):
         return "free text"
     return None
 
 
-def _redundant(cells: pd.Series, others: pd.DataFrame, task: np.ndarray) -> str | None:
+def _redundant(column: _Column, others: list[_Column], task: np.ndarray) -> str | None:
     """Why a column adds nothing to the others."""
-    values, levels = numbers(cells), _levels(cells)
-    if values.notna().all():
-        steps = values.groupby(task).diff().dropna()
-        counts = (values % 1 == 0).all() and len(steps) > 4
-        if counts and (steps > 0).all() and steps.median() == 1:
+    values = column.values
+    steps = values.groupby(task).diff().dropna()
+    if (values % 1 == 0).all() and len(steps) > 4:
+        rising = (steps > 0).all() and steps.median() == 1
+        if rising or (values.is_unique and np.ptp(values) < 1.25 * len(values)):
             return "row numbers"
-        if counts and values.is_unique and np.ptp(values) < 1.25 * len(values):
-            return "row numbers"
-        if values.between(1e9, 4e9).all() or values.between(1e12, 4e12).all():
-            return "dates or durations" if values.nunique() > FEW_LEVELS else None
-    if len(levels) >= 4 * (levels.max() + 1):
-        for name, other in others.items():
-            named = numbers(other).isna().all()
-            if named and np.array_equal(levels, _levels(other)):
-                return f"another name for {name}"
+    unix_time = values.between(1e9, 4e9).all() or values.between(1e12, 4e12).all()
+    if unix_time and column.distinct > FEW_LEVELS:
+        return "dates or durations"
+    for other in others if len(values) >= 4 * column.distinct else []:
+        if not other.numeric and np.array_equal(column.levels, other.levels):
+            return f"another name for {other.name}"
     return None
 
 
 def _sign_of_a_result(
-    cells: pd.Series, table: pd.DataFrame, task: np.ndarray, y: np.ndarray
+    column: _Column, others: list[_Column], task: np.ndarray, y: np.ndarray
 ) -> str | None:
     """What suggests that a column with a harmless name was measured, not chosen."""
-    values = numbers(cells).reset_index(drop=True)
-    if values.nunique() <= max(FEW_LEVELS, len(values) / 2):
+    values = column.values
+    if not column.numeric or column.distinct <= max(FEW_LEVELS, len(values) / 2):
         return None
     ranks = pd.DataFrame({"x": values, "y": y}).groupby(task).rank(pct=True)
     if abs(ranks.corr().iloc[0, 1]) > 0.97:
         return "it rises and falls with the outcome"
-    others = [_levels(table[name]) for name in table if name != cells.name]
-    designs = len(np.unique(np.stack(others, axis=-1), axis=0))
-    scattered = max(levels.max() for levels in others) > max(FEW_LEVELS, designs / 2)
-    if scattered and values.nunique() > 1.9 * designs:
-        return "it varies between runs that agree in every other parameter"
-    spans = values.groupby(task).agg(["min", "max", "count"]).query("count >= 8")
+    finest = max(other.distinct for other in others)
+    if FEW_LEVELS < finest < column.distinct / 1.9:
+        designs = np.unique([other.levels for other in others], axis=1).shape[1]
+        if designs < min(2 * finest, column.distinct / 1.9):
+            return "it varies between runs that agree in every other parameter"
+    spans = values.groupby(task).agg(["min", "max", "count"])
+    spans = spans[spans["count"] >= 8]
     if len(spans) > 2 and (spans["max"] < spans["min"].max()).mean() >= 0.5:
         return "its range differs from task to task"
     return None

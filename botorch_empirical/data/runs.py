@@ -48,9 +48,9 @@ def read_outcomes(
         cells = table[require_column(table, name)]
         values = numbers(cells).to_numpy()
         # A word such as "failed" marks a missing value; "0.8.1" is a slip.
-        garbled = cells.astype("string").str.contains(r"^[^#]*\d", na=False)
-        garbled = garbled.to_numpy(dtype=bool) & np.isnan(values) & (fate == FINISHED)
-        refuse_cells(cells, garbled, "which is not a number")
+        words = cells[np.isnan(values) & (fate == FINISHED)].astype("string")
+        garbled = words.str.contains(r"^[^#]*\d", na=False)
+        refuse_cells(words, garbled, "which is not a number")
         columns.append(np.where(np.isfinite(values), values, np.nan))
     Y = np.stack(columns, axis=-1)
     fate[np.isnan(Y).all(-1) & (fate == FINISHED)] = "without an outcome"

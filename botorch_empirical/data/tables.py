@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -14,9 +14,10 @@ from typing import Any
 from zipfile import BadZipFile
 
 import pandas as pd
+from pandas.api.types import infer_dtype
 from pandas.io.common import get_handle
 
-from botorch_empirical.data.cells import NUMBER, listing, refuse_cells
+from botorch_empirical.data.cells import NUMBER, listing, plain, refuse_cells
 from botorch_empirical.errors import InputError
 
 Table = pd.DataFrame | str | PathLike[str] | Sequence[Mapping[str, Any]]
@@ -25,6 +26,7 @@ SUFFIXES = {".csv", ".tsv", ".tab", ".parquet", ".pq"}
 PREVIEW = 100  # rows in which to look for the separator and the header
 _EMPTY = ["", "-", "–", "—", "?", "nan", "na", "n/a", "#n/a", "<na>", "null", "nat"]
 _SPACE = "[ '’\u00a0\u202f]"
+_FORMATTED = rf"−.*|[-+]?[\d.]+(?:[,%]|{_SPACE})(?:[-+\d.,eE%]|{_SPACE})*"
 
 
 def read_table(table: Table) -> pd.DataFrame:
@@ -47,15 +49,29 @@ def read_table(table: Table) -> pd.DataFrame:
     if table.columns.has_duplicates:
         repeated = table.columns[table.columns.duplicated()].unique()
         raise InputError(f"Several columns are named {listing(repeated)}. Rename them.")
-    return table
+    # Lists, such as the sizes of a network's layers, are categories.
+    rich = [
+        name
+        for name in table.columns[table.dtypes == "object"]
+        if infer_dtype(table[name]).startswith("mixed")
+    ]
+    return (
+        table.assign(**{name: table[name].map(plain) for name in rich})
+        if rich
+        else table
+    )
 
 
-def located(table: pd.DataFrame, source: str, word: str = "row") -> pd.DataFrame:
+def located(table: pd.DataFrame, source: str) -> pd.DataFrame:
     """The table, with each row labelled by its source and its place there."""
     if table.index.names == ["source", "row"]:
         return table
-    labels = [[source] * len(table), [f"{word} {i}" for i in table.index]]
-    return table.set_axis(pd.MultiIndex.from_arrays(labels, names=["source", "row"]))
+    return table.set_axis(_labels(source, "row", table.index))
+
+
+def _labels(source: str, word: str, places: Collection[Any]) -> pd.MultiIndex:
+    labels = [[source] * len(places), [f"{word} {place}" for place in places]]
+    return pd.MultiIndex.from_arrays(labels, names=["source", "row"])
 
 
 def _flat_name(name: object) -> str:
@@ -105,10 +121,18 @@ def _parse(text: str, source: str) -> pd.DataFrame:
                 f"{start}) has {len(header)}. Quote any cell that holds {separator!r}."
             )
     names = [name or f"Unnamed: {i}" for i, name in enumerate(header)]
-    table = pd.DataFrame(list(body.values()), index=list(body), dtype="string")
-    table = table.reindex(columns=range(len(names))).astype("string")
-    table = _plain_numbers(located(table, source, "line"), names)
-    return table.set_axis(names, axis=1).dropna(how="all")
+    width = len(names)
+    cells = [cell for row in body.values() for cell in (row + [""] * width)[:width]]
+    flat = pd.Series(cells, dtype="string")
+    flat = flat.mask(flat.str.lower().isin(_EMPTY) & (flat != "Na"))  # sodium
+    index = _labels(source, "line", body)
+    columns = [
+        pd.Series(flat.array[i::width], index, name=name)
+        for i, name in enumerate(names)
+    ]
+    if flat.str.fullmatch(_FORMATTED, na=False).any():
+        columns = _plain_numbers(columns)
+    return pd.concat(columns, axis=1).dropna(how="all")
 
 
 def _rows(text: str, separator: str, most: int | None = None) -> dict[int, list[str]]:
@@ -151,30 +175,23 @@ def _is_total(row: list[str]) -> bool:
     return label in ("sum", "mean", "average") and not all(row[:-1])
 
 
-def _plain_numbers(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-    """Blank the marks for "no value", and respell local and formatted numbers."""
-    columns = [
-        cells.mask(cells.str.lower().isin(_EMPTY) & (cells != "Na"))
-        .str.replace("^−", "-", regex=True)
-        .rename(name)
-        for name, (_, cells) in zip(names, table.items(), strict=True)
-    ]
+def _plain_numbers(columns: list[pd.Series]) -> list[pd.Series]:
+    """Respell numbers with decimal commas, grouped digits or percent signs."""
+    columns = [cells.str.replace("^−", "-", regex=True) for cells in columns]
     cells = pd.concat(columns, ignore_index=True).dropna().drop_duplicates()
     comma, point = (
         cells.str.fullmatch(_number(mark, other))
         for mark, other in ((",", "."), (".", ","))
     )
     decimal_comma = (comma & ~point).any() and not (point & ~comma).any()
-    undecided = not (comma ^ point).any()
-    for i, column in enumerate(columns):
-        if undecided:
-            refuse_cells(
-                column,
-                column.str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", na=False),
-                "where the comma may mark decimals or thousands; save it without one",
-            )
-        table[i] = _respelled(column, *((",", ".") if decimal_comma else (".", ",")))
-    return table
+    for column in [] if (comma ^ point).any() else columns:
+        refuse_cells(
+            column,
+            column.str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", na=False),
+            "where the comma may mark decimals or thousands; save it without one",
+        )
+    mark, group = (",", ".") if decimal_comma else (".", ",")
+    return [_respelled(column, mark, group) for column in columns]
 
 
 def _number(mark: str, group: str) -> str:

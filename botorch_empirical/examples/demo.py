@@ -31,7 +31,7 @@ def run_demo() -> str:
     """Hold out each data set in turn, with every task that derives from it."""
     history = read_history(MLP_TUNING, minimize="log_loss", parameters=PARAMETERS)
     sources = [name for name in history.tasks if "_" not in name]
-    rows = {}
+    rows: dict[tuple[str, str], dict[int | str, float]] = {}
     for name in tqdm(sources, "Held-out tasks", leave=False, disable=None):
         related = [task for task in history.tasks if task.startswith(name)]
         prior = fit_prior(history.without(*related), progress=False)
@@ -40,18 +40,20 @@ def run_demo() -> str:
             "with the prior": partial(suggest, prior),
             "SingleTaskGP + LogEI": partial(_suggest_afresh, history.space.bounds),
         }
-        rows[name] = {("best of", len(task.Y)): task.Y.min().item()}
         for method, choose in methods.items():
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)
                 best = _best_so_far(choose, task)
-            rows[name] |= {(method, n): best[n - 1].item() for n in BUDGETS}
-    table = pd.DataFrame(rows).T.rename_axis(columns=["", "runs"])
-    table.loc["mean"] = table.mean()
+            rows[name, method] = {n: best[n - 1].item() for n in BUDGETS}
+            rows[name, method]["all"] = task.Y.min().item()
+    table = pd.DataFrame(rows).T.rename_axis(columns="runs")
+    table = pd.concat(
+        [table, pd.concat({"mean": table.groupby(level=1, sort=False).mean()})]
+    )
     return (
-        "Tuning a small neural network, with 150 recorded runs to choose from in each "
-        "task.\nEach prior has seen only the other data sets. "
-        "Lowest log loss found:\n\n" + table.to_string(float_format="{:.3f}".format)
+        "Tuning a small neural network, with 150 recorded runs to choose from in\n"
+        "each task. Each prior has seen only the other data sets.\n"
+        "The lowest log loss found:\n\n" + table.to_string(float_format="{:.3f}".format)
     )
 
 

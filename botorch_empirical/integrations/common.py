@@ -106,12 +106,6 @@ def check_single_outcome(prior: EmpiricalPrior) -> None:
         raise InputError(f"This needs a prior of one outcome, not {prior.outcome}.")
 
 
-def plain(choice: Any) -> Any:
-    """A choice as it is, or as text if it is a richer object."""
-    simple = choice is None or isinstance(choice, str | int | float | np.generic)
-    return choice if simple else str(choice)
-
-
 def _union(a: Parameter, b: Parameter) -> Parameter:
     """The smallest parameter that holds the values of both."""
     if a == b:

@@ -150,6 +150,11 @@ def test_declared_and_inferred_parameters_mix(runs):
     assert history.maximize and history.outcome == "loss"
 
 
+def test_lists_are_categories(runs):
+    history = read_history(runs.assign(layers=[[8, 8], [16]] * 30), minimize="loss")
+    assert history.space["layers"].choices == ("[16]", "[8, 8]")
+
+
 def test_several_outcomes(runs):
     runs["cost"] = runs.loss.where(runs.index > 0) * 2
     history = read_history(runs, minimize=["loss", "cost"])

@@ -15,11 +15,11 @@ from optuna.search_space import intersection_search_space
 from optuna.study import Study
 from optuna.trial import FrozenTrial, TrialState
 
+from botorch_empirical.data.cells import plain
 from botorch_empirical.data.parameters import Categorical, Parameter
 from botorch_empirical.integrations.common import (
     check_single_outcome,
     next_settings,
-    plain,
 )
 from botorch_empirical.integrations.optuna.studies import (
     as_parameter,

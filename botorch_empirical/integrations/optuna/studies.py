@@ -18,10 +18,11 @@ from optuna.storages import BaseStorage
 from optuna.study import Study, StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from botorch_empirical.data.cells import plain
 from botorch_empirical.data.history import History, outcome_names
 from botorch_empirical.data.parameters import Categorical, Float, Integer, Parameter
 from botorch_empirical.errors import InputError
-from botorch_empirical.integrations.common import Search, history_from_searches, plain
+from botorch_empirical.integrations.common import Search, history_from_searches
 from botorch_empirical.workflow.fit import fit_prior
 from botorch_empirical.workflow.prior import EmpiricalPrior
 
