@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from unittest.mock import patch
 
 import torch
+from gpytorch.means import ZeroMean
 from torch import Tensor
 
+from botorch_empirical import coordinate_ascent_em, fit_kernel_to_em_prior
+from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.ranked import calibration, family, fit, kernel, model
+from botorch_empirical.ranked.hypotheses import Hypotheses, hypotheses
+from botorch_empirical.ranked.modes import Estimate, ModeFinder
 
 
 def _uncalibrated(subsets: object, pooled: kernel.Materns, noise: Tensor) -> object:
@@ -23,9 +29,9 @@ def _even_noise(*arguments: object) -> calibration.Calibration:
 
 
 def _one_hypothesis(*arguments: object) -> tuple:
-    kernels, table = family.hypotheses(*arguments)
+    kernels, table = hypotheses(*arguments)
     usual = table.log_prior.argmax(keepdim=True)
-    return kernels, family.Hypotheses(*(column[usual] for column in table))
+    return kernels, Hypotheses(*(column[usual] for column in table))
 
 
 def _plain_kernel(self: kernel.Materns, x: Tensor) -> Tensor:
@@ -33,11 +39,47 @@ def _plain_kernel(self: kernel.Materns, x: Tensor) -> Tensor:
     return torch.nn.functional.pad(along_axes, (0, kernel.DIRECTIONS))
 
 
+def _by_kl(finder: ModeFinder, start: kernel.Materns) -> None:
+    moments = finder.advance(Estimate(), 3, finder.scores.sizes > 0).moments
+    fit_kernel_to_em_prior(ZeroMean(), start, finder.layout.Z, *moments)
+
+
+def _by_ascent(finder: ModeFinder, start: kernel.Materns) -> None:
+    coordinate_ascent_em(
+        finder.scores,
+        ZeroMean(),
+        start,
+        finder.noise,
+        num_em_iterations=3,
+        inducing_points=finder.layout.Z[:: len(finder.layout.Z) // 64],
+        mll_max_iter=15,
+        covariance_shrinkage=0.2,
+    )
+
+
+def _refitted(refit: Callable) -> AbstractContextManager:
+    """The pooled kernel, fitted further by another estimator."""
+    pooled = fit._pooled
+
+    def replacement(scores: Tasks, generator: torch.Generator) -> ModeFinder:
+        finder, start = (
+            pooled(scores, generator),
+            kernel.Materns.trainable(scores.X, generator),
+        )
+        start.load_state_dict(finder.kernel.state_dict(), strict=False)
+        refit(finder, start)
+        return ModeFinder(scores, kernel.Materns(*start.parameters()), finder.noise)
+
+    return patch.object(fit, "_pooled", replacement)
+
+
 ABLATIONS = {
     "nothing changed": nullcontext,
     "no calibration": partial(patch.object, fit, "calibrate", _uncalibrated),
     "even noise": partial(patch.object, fit, "calibrate", _even_noise),
     "plain ARD kernel": partial(patch.object, kernel.Materns, "embed", _plain_kernel),
+    "kernel refitted by KL": partial(_refitted, _by_kl),
+    "kernel refitted by ascent": partial(_refitted, _by_ascent),
     "always 9 EM steps": partial(patch.object, fit, "EM_STEPS", (8,)),
     "one hypothesis": partial(patch.object, fit, "hypotheses", _one_hypothesis),
     "no widening": partial(patch.multiple, family, TEMPER=1.0, DOUBT=0.0),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -54,7 +53,7 @@ class Calibration(NamedTuple):
         )
 
     def scaled(self, modes: Tensor) -> Tensor:
-        """`... x (2 + r)`: the mean and a covariance root, from `... x (1 + r)` modes."""
+        """The mean and a covariance root side by side, of `... x (1 + r)` modes."""
         of_mean, of_others, _ = (self.log_variances / 2).exp()
         mu, others = modes[..., :1], modes[..., 1:]
         return torch.cat([self.trust * mu, of_mean * mu, of_others * others], -1)
@@ -140,9 +139,9 @@ def assess(
 def _one_step(
     subsets: Subsets, mean: Tensor, covariance: Tensor, noise: Tensor
 ) -> tuple[Tensor, Tensor, float]:
-    """Whitened errors, their scales, and the mean log-likelihood. Padding comes last."""
+    """Whitened errors, their scales, and the mean log-likelihood of the real rows."""
     L, real = cholesky(add_diagonal(covariance, noise)), subsets.real > 0
     white = whiten(L, (subsets.y - mean)[..., None])[..., 0][real]
     spread = diagonal(L)[real]
     log_density = -(white.square() + LOG_2PI) / 2 - spread.log()
-    return white, spread, float(log_density.mean().nan_to_num(-math.inf))
+    return white, spread, float(log_density.mean())

@@ -68,8 +68,8 @@ class RankedFamily:
             return ["the outcomes never vary within a task, so this is a plain GP"]
         lines = [
             "each task on a level, scale and warp of its own",
-            f"a mean and {self.modes.shape[1] - 2} mode(s) at {len(self.modes)} points, "
-            f"from {self.used} task(s) and {self.convergence.iterations + 1} EM step(s)",
+            f"a mean and {self.modes.shape[1] - 2} mode(s) at {len(self.modes)} points",
+            f"{self.convergence.iterations + 1} EM step(s) on {self.used} task(s)",
         ]
         if (held := self.held_out) is None:
             return [*lines, "too few tasks to hold one out, so trust is kept low"]

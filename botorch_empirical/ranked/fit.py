@@ -21,7 +21,8 @@ from botorch_empirical.ranked.calibration import (
     assess,
     calibrate,
 )
-from botorch_empirical.ranked.family import RankedFamily, hypotheses
+from botorch_empirical.ranked.family import RankedFamily
+from botorch_empirical.ranked.hypotheses import hypotheses
 from botorch_empirical.ranked.kernel import Materns
 from botorch_empirical.ranked.modes import Estimate, ModeFinder
 from botorch_empirical.ranked.scores import Ranking
@@ -49,23 +50,31 @@ def fit_ranked(
         tasks = ranked = tasks.select(usable) if usable.any() else tasks
     else:  # ranks within such short tasks say too little, so they share one scale
         ranked = replace(tasks, sizes=tasks.sizes.sum(0, keepdim=True))
-    ranking = Ranking(ranked)
-    if not ranking.varies.all():
+    if not Ranking(ranked).varies.all():
         return _uninformed(tasks, sign)
     shapes = Shapes.fit(Ranking(sample_tasks(ranked, MAX_SHAPES, generator)))
-    scores, kernel, noise = _pooled(tasks, ranking, generator)
+    scores = _scores(tasks, Ranking(ranked))
+    finder = _pooled(scores, generator)
     tick()
+    if not (signal := _has_signal(finder.structure())).all():
+        finder = _pooled(scores.select(signal), generator)
 
-    finder, everything = ModeFinder(scores, kernel, noise), tasks.sizes > 0
+    kernel, noise, everything = finder.kernel, finder.noise, finder.scores.sizes > 0
     steps, fit, held_out = 0, Calibration.cautious(kernel, noise), None
-    if len(scores) > 1:
-        steps, fit, held_out = _validate(finder, scores, noise, generator, tick)
+    if len(everything) > 1:
+        steps, fit, held_out = _validate(finder, generator, tick)
     estimate = finder.advance(Estimate(), steps, everything)
     modes = fit.scaled(finder.modes(estimate, everything))
-    record = replace(estimate.record, stopped_early=steps < EM_STEPS[-1])
-    bank = hypotheses(fit, kernel, noise)
     return RankedFamily(
-        sign, finder.layout.Z, kernel, modes, *bank, shapes, record, held_out
+        sign,
+        finder.layout.Z,
+        kernel,
+        modes,
+        *hypotheses(fit, kernel, noise),
+        shapes,
+        len(everything),
+        replace(estimate.record, stopped_early=steps < EM_STEPS[-1]),
+        held_out,
     )
 
 
@@ -76,35 +85,47 @@ def sample_tasks(tasks: Tasks, count: int, generator: torch.Generator) -> Tasks:
     return tasks.select(permutation(len(tasks), generator, tasks.X) < count)
 
 
-def _pooled(
-    tasks: Tasks, ranking: Ranking, generator: torch.Generator
-) -> tuple[Tasks, Materns, Tensor]:
-    """The tasks' scores, with the kernel and the noise that suit them all."""
-    scores = replace(tasks, Y=ranking.scores()[:, None], Yvar=None)
-    known = None
-    if tasks.Yvar is not None:
-        known = tasks.Yvar / ranking.spreads[ranking.tasks.task, None].square()
-        # Ranking adds noise of its own, which only a large variance outweighs.
-        scores = replace(scores, Yvar=known.where(known > 0.5, torch.nan))
-    start = Materns.trainable(tasks.X, generator)
-    seed = int(torch.randint(2**31, (), generator=generator))
-    fit = fit_pooled(scores, ZeroMean(), start, None, 30, 3000, 50, seed)
+def _scores(tasks: Tasks, ranking: Ranking) -> Tasks:
+    """The tasks with normal scores for outcomes, and any known noise in those units."""
+    Yvar = tasks.Yvar
+    if Yvar is not None:
+        Yvar = Yvar / ranking.spreads[ranking.tasks.task, None].square()
+    return replace(tasks, Y=ranking.scores()[:, None], Yvar=Yvar)
+
+
+def _pooled(scores: Tasks, generator: torch.Generator) -> ModeFinder:
+    """EM, set up with the kernel and the noise that suit all the tasks."""
+    known = scores.Yvar
+    # Ranking adds noise of its own, which only a large variance outweighs.
+    large = None if known is None else known.where(known > 0.5, torch.nan)
+    fit = fit_pooled(
+        replace(scores, Yvar=large),
+        ZeroMean(),
+        Materns.trainable(scores.X, generator),
+        max_iter=30,
+        max_points=SUBSET_ROWS,
+        subset_size=50,
+        seed=int(torch.randint(2**31, (), generator=generator)),
+    )
     (learned,) = (m for m in fit.covar_module.modules() if isinstance(m, Materns))
-    variance = fit.covar_module(tasks.X[:1], diag=True)
+    kernel = learned.with_variances(fit.covar_module(scores.X[:1], diag=True))
     noise = fit.noise.clamp_min(LEAST_NOISE)
-    scores = replace(scores, Yvar=None if known is None else known.fmax(noise))
-    return scores, learned.with_variances(variance), noise
+    Yvar = None if known is None else known.fmax(noise)
+    return ModeFinder(replace(scores, Yvar=Yvar), kernel, noise)
+
+
+def _has_signal(log_odds: Tensor) -> Tensor:
+    """Which tasks to keep. Only where others are clear can one be told to be noise."""
+    clear = log_odds.quantile(0.75)
+    return (log_odds > (clear / 10).clamp_max(2.5)) | (clear < 5)
 
 
 def _validate(
-    finder: ModeFinder,
-    scores: Tasks,
-    noise: Tensor,
-    generator: torch.Generator,
-    tick: Callable[[], object],
+    finder: ModeFinder, generator: torch.Generator, tick: Callable[[], object]
 ) -> tuple[int, Calibration, HeldOut]:
-    """The number of EM steps that predicts held-out tasks best, with its calibration."""
-    K, kernel = len(scores), finder.basis.kernel
+    """The number of EM steps that predicts held-out tasks best, and its calibration."""
+    scores, kernel, noise = finder.scores, finder.kernel, finder.noise
+    K = len(scores)
     count = min(K, FOLDS)
     fold = permutation(K, generator, scores.X) % count
     count = min(count, math.ceil(count * HELD_OUT_TASKS / K))
@@ -144,4 +165,4 @@ def _uninformed(tasks: Tasks, sign: float) -> RankedFamily:
     fit = Calibration.cautious(kernel, noise)._replace(residual=kernel)
     Z, modes = tasks.X[:1].clone(), levels.new_zeros(1, 2)
     bank = hypotheses(fit, kernel, noise)
-    return RankedFamily(sign, Z, kernel, modes, *bank, shapes, Convergence(), None)
+    return RankedFamily(sign, Z, kernel, modes, *bank, shapes, 0, Convergence(), None)

@@ -93,7 +93,7 @@ class Materns(EagerKernel):
         return Materns(variances.clamp_min(1e-30).log(), *geometry)
 
     def embed(self, x: Tensor) -> Tensor:
-        """`... x n x d` inputs as the `... x J x n x (d + p)` points that are compared."""
+        """The `... x J x n x (d + p)` points that stand for `... x n x d` inputs."""
         x = bend(x.unsqueeze(-3), self.log_powers)
         along_axes = x * self.log_lengthscale.neg().exp()[:, None]
         oblique = torch.einsum("...jnd,jdp->...jnp", x, self.directions)

@@ -25,6 +25,7 @@ from botorch_empirical.ranked.kernel import Materns
 MAX_SHARED_POINTS = 512
 INDUCING_POINTS = 256
 MAX_RANK = 32
+FAINT = 0.3  # a share of the variance
 OPTIONS = EMOptions(covariance_shrinkage=0.2, em_convergence_tol=None)
 
 
@@ -44,7 +45,17 @@ class ModeFinder:
             Z = greedy_log_det(Z, kernel, INDUCING_POINTS)
         self.layout = build_layout(scores, ZeroMean(), kernel, noise, Z)
         self.basis = Basis(kernel, self.layout.Z)
+        self.scores, self.kernel, self.noise = scores, kernel, noise
         self.rank = min(max(len(scores) - 1, 1), MAX_RANK)
+
+    def structure(self) -> Tensor:
+        """`K` log-odds that a task's scores hold at least a faint signal."""
+        layout, (mu, K) = self.layout.with_noise(1 - FAINT), self.layout.base
+        faint = layout.distances(Moments(mu, K * (FAINT / K.diagonal().mean())))
+        y, Yvar = self.scores.y, self.scores.Yvar
+        variance = torch.ones_like(y) if Yvar is None else Yvar[:, 0] + FAINT
+        white = torch.bincount(self.scores.task, y.square() / variance + variance.log())
+        return (white - faint.mahalanobis - faint.log_det) / 2
 
     def advance(self, estimate: Estimate, steps: int, use: Tensor) -> Estimate:
         """The estimate after `steps` steps in all, from the tasks under a `K` mask."""

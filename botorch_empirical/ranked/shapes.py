@@ -51,7 +51,7 @@ class Maps(NamedTuple):
         return scores, (slope / (self.scale * radius)).log()
 
     def resampled(self, weights: Tensor) -> Maps:
-        """A few maps of equal weight that stand for these, under `batch x G` weights."""
+        """A few maps of equal weight, drawn in proportion to `batch x G` weights."""
         marks = (torch.arange(SURVIVORS).to(weights) + 0.5) / SURVIVORS
         marks = marks.expand(*weights.shape[:-1], -1).contiguous()
         chosen = torch.searchsorted(weights.cumsum(-1), marks).unsqueeze(-1)
@@ -157,9 +157,10 @@ class Shapes:
         sobol = torch.quasirandom.SobolEngine(4, scramble=True, seed=0)
         draws = sobol.draw(CANDIDATES, dtype=torch.float64).to(self.levels)
         index, knots = torch.arange(CANDIDATES, device=draws.device), KNOTS.to(draws)
-        # Linear, with a heavy bad tail, and with two: for a task unlike all past ones.
-        linear, heavy = knots.asinh(), 1.2 * knots
-        generic = torch.stack([linear, linear, heavy.minimum(linear), heavy])
+        # Straight, or with heavy tails: for a task unlike all past ones.
+        straight, heavy = knots.asinh(), 1.2 * knots
+        tails = heavy.minimum(straight), heavy.maximum(straight), heavy
+        generic = torch.stack([straight, straight, *tails])
         own = int(CANDIDATES * (1 - GENERIC_SHARE)) if len(self.shapes) else 0
         task = (index * len(self.levels) // max(own, 1)) % len(self.levels)
         task[own:] = index[own:] % len(self.levels)

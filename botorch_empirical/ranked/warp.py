@@ -26,7 +26,7 @@ def interpolate(x: Tensor, knots: Tensor, values: Tensor) -> tuple[Tensor, Tenso
 
 
 def softened(scores: Tensor, log_slope: Tensor) -> tuple[Tensor, Tensor]:
-    """Scores drawn back to their range, and the log slope that keeps a density whole."""
+    """Scores drawn back to their range, and the log slope of the whole map."""
     inside = scores.clamp(*SCORE_RANGE)
     excess = 8 * (scores - inside)
     return inside + excess.abs().log1p().copysign(

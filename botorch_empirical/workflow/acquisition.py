@@ -8,6 +8,7 @@ from botorch.acquisition.multi_objective.logei import (
     qLogExpectedHypervolumeImprovement,
 )
 from botorch.acquisition.multi_objective.objective import WeightedMCMultiOutputObjective
+from botorch.models import ModelListGP
 from botorch.models.gpytorch import GPyTorchModel
 from botorch.sampling.get_sampler import get_sampler
 from botorch.utils.multi_objective.box_decompositions import (
@@ -39,11 +40,11 @@ def build_acquisition(
 
 
 def _believing(model: GPyTorchModel, pending: Tensor) -> GPyTorchModel:
+    if isinstance(model, ModelListGP):
+        return ModelListGP(*(_believing(part, pending) for part in model.models))
     posterior = model.posterior(pending)
-    expected = (
-        posterior.quantile(0.5) if isinstance(model, WarpedGP) else posterior.mean
-    )
-    return model.condition_on_observations(pending, expected)
+    typical = posterior.quantile(0.5) if isinstance(model, WarpedGP) else posterior.mean
+    return model.condition_on_observations(pending, typical)
 
 
 def _on_outcomes(model: GPyTorchModel, X: Tensor, sign: float) -> AcquisitionFunction:

@@ -30,7 +30,7 @@ def checked_bounds(bounds: object, like: Tensor) -> Tensor:
     box = checked_points("bounds", bounds, like)
     if len(box) != 2:
         raise InputError(
-            f"bounds must have a row of lower and one of upper ends, not {len(box)} rows."
+            f"bounds must have 2 rows, of lower and upper ends, not {len(box)} rows."
         )
     if (bad := box[0] > box[1]).any():
         raise InputError(

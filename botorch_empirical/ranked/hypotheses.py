@@ -1,0 +1,65 @@
+"""The ways in which a new task may relate to the history."""
+
+from __future__ import annotations
+
+import math
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from botorch_empirical.ranked.calibration import Calibration
+from botorch_empirical.ranked.kernel import FLAT, Materns
+from botorch_empirical.storage import storable
+
+
+@storable
+class Hypotheses(NamedTuple):
+    """H ways in which a new task may relate to the history.
+
+    Attributes:
+        log_prior: `H` log-probabilities.
+        trust: `H` factors on the history's mean.
+        spread: `H` factors on the covariance of its modes.
+        variances: `H x J` variances of the kernels.
+        noise: `H x (1 + 2d)` weights of `noise_at`.
+    """
+
+    log_prior: Tensor
+    trust: Tensor
+    spread: Tensor
+    variances: Tensor
+    noise: Tensor
+
+
+def hypotheses(
+    fit: Calibration, pooled: Materns, noise: Tensor
+) -> tuple[Materns, Hypotheses]:
+    """A constant, the residual, the pooled and a generic kernel; and the table."""
+    like = pooled.log_lengthscale
+    generic, constant = Materns.isotropic(like), Materns.isotropic(like, FLAT)
+    kernels = Materns.sum(constant, fit.residual, pooled, generic)
+    level = fit.log_variances[2].exp()
+    residual, smooth = kernels.log_variance[1:3].exp()
+    even = pad(noise.new_ones(1), (0, len(fit.noise) - 1))
+
+    def alike(wider: float, louder: float) -> tuple:
+        log_odds = -(math.log(wider) ** 2 + math.log(louder) ** 2) / 2
+        profile = fit.noise + even * math.log(louder)
+        return log_odds, 1, 1, [level, wider * residual, 0, 0], profile
+
+    def unrelated(variance: float) -> tuple:
+        return -2, 0, 0, [level, 0, 0, 1.5], even * math.log(variance)
+
+    opposite = -2, -1, 1, [level, residual, 0, 0], even * fit.noise
+    merely_as_smooth = -1, 0, 0, [level, 0, smooth, 0], even * noise.log()
+    rows = [alike(*f) for f in product((1 / 3, 1, 3), (1 / 20, 1 / 3, 1, 3))]
+    rows += [opposite, merely_as_smooth, *map(unrelated, (0.003, 0.03, 0.3))]
+    *columns, profiles = zip(*rows, strict=True)
+    log_odds, trust, spread, variances = map(noise.new_tensor, columns)
+    log_prior = log_odds.log_softmax(0)
+    return kernels, Hypotheses(
+        log_prior, trust, spread, variances, torch.stack(profiles)
+    )

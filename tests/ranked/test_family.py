@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+from botorch_empirical import ExperimentDataset
+from tests.bowls import bowl, bowl_prior, error_and_coverage, forecast
+
+
+@pytest.mark.parametrize("seen", [0, 1, 3, 20])
+def test_intervals_are_honest_from_the_start(seen):
+    assert 0.88 < error_and_coverage(bowl_prior(), seen)[1] <= 1
+
+
+def test_error_falls_as_observations_come():
+    few, many = (error_and_coverage(bowl_prior(), seen)[0] for seen in (1, 20))
+    assert many < few < 0.7
+
+
+def test_a_batch_is_its_tasks_one_by_one():
+    tasks, X = [bowl(100, 7), bowl(101, 7)], bowl(102, 4).X
+    batch = (torch.stack([getattr(t, name) for t in tasks]) for name in "XY")
+    together = bowl_prior().condition(*batch).posterior(X, observation_noise=True)
+    for i, task in enumerate(tasks):
+        alone = (
+            bowl_prior().condition(task.X, task.Y).posterior(X, observation_noise=True)
+        )
+        torch.testing.assert_close(together.mean[i], alone.mean)
+        torch.testing.assert_close(together.variance[i], alone.variance)
+
+
+def test_an_inverted_task_is_recognised():
+    task = bowl(100, 80)
+    inverted = ExperimentDataset(task.X, 100 - task.Y)
+    middle = forecast(bowl_prior(), inverted, seen=10)[1]
+    assert torch.cat([middle, inverted.Y[10:]], -1).T.corrcoef()[0, 1] > 0.9
+
+
+def test_an_unrelated_task_is_learned_from_its_own_data():
+    X = bowl(100, 140).X
+    task = ExperimentDataset(X, (9 * X[:, :1]).sin() * (4 * X[:, 1:]).cos())
+    middle = forecast(bowl_prior(), task, seen=60)[1]
+    assert (middle - task.Y[60:]).abs().mean() < 0.25 * task.Y.std()
+
+
+@pytest.mark.parametrize("value", [-1e4, -1e30])
+def test_a_diverged_run_leaves_the_good_region_alone(value):
+    task = bowl(100, 80)
+    spoiled = ExperimentDataset(task.X, task.Y.clone())
+    spoiled.Y[task.Y[:15].argmin()] = value
+    good = task.Y[15:] > task.Y.median()
+    errors = (forecast(bowl_prior(), spoiled, seen=15)[1] - task.Y[15:]).abs()
+    assert errors[good].mean() < 0.3 * task.Y.std()
+
+
+def test_known_noise_decides_how_much_a_row_counts():
+    task, Yvar = bowl(100, 12), torch.full((12, 1), 1e-8).double()
+    Y = task.Y.clone()
+    Y[0], Yvar[0] = 5000, 1e8
+    middle = bowl_prior().condition(task.X, Y, Yvar).posterior(task.X).quantile(0.5)
+    torch.testing.assert_close(middle[1:], Y[1:], atol=0.01, rtol=0)
+    assert (middle[0] - task.Y[0]).abs() < task.Y.std()
+
+
+def test_many_observations_are_all_used():
+    task = bowl(100, 700)
+    assert len(bowl_prior().condition(task.X, task.Y).train_targets) == 700
+    middle = forecast(bowl_prior(), task, seen=600)[1]
+    assert (middle - task.Y[600:]).abs().mean() < 0.2 * task.Y.std()
