@@ -31,7 +31,11 @@ from torch.distributions import LogNormal, Normal
 import botorch_empirical as be
 from benchmarks.datasets import Folder, learning_curves, locate
 from benchmarks.tables import print_header, print_row
+from botorch_empirical.curves.family import CurveFamily
+from botorch_empirical.curves.fit import fit_curves
+from botorch_empirical.data.datasets import pack
 from botorch_empirical.workflow.contest import crps
+from botorch_empirical.workflow.outputs import one_output
 
 SIGNS = {"val_accuracy": 1, "val_cross_entropy": -1, "loss": -1}
 PAIRS = [
@@ -137,18 +141,13 @@ def stopping(args: argparse.Namespace) -> None:
             )
 
 
-def future_crps(prior: be.EmpiricalPrior, curves: Tensor, cuts: tuple) -> Tensor:
-    """Each output's CRPS at every third epoch after its own cut."""
+def future_crps(prior: CurveFamily, curves: Tensor, cuts: tuple) -> Tensor:
+    """Each output's CRPS at every sixth epoch after its own cut."""
     seen = torch.arange(50)[:, None] < torch.tensor(cuts)
     model = prior.condition(EPOCHS, curves.where(seen, torch.nan))
-    draws = model.posterior(EPOCHS[1::3], observation_noise=True).sample(DRAWS)
-    later, truth = ~seen[1::3].T, curves[:, 1::3]
-    return torch.tensor(
-        [
-            crps_and_coverage(draws[..., steps, output], truth[:, steps, output])[0]
-            for output, steps in enumerate(later)
-        ]
-    )
+    draws = model.posterior(EPOCHS[1::6], observation_noise=True).sample(DRAWS)
+    scores = crps(draws, curves[:, 1::6]).mean(0)
+    return scores.where(~seen[1::6], torch.nan).nanmean(0)
 
 
 def outputs(args: argparse.Namespace) -> None:
@@ -165,13 +164,11 @@ def outputs(args: argparse.Namespace) -> None:
             ratios = []
             for seed in range(args.seeds or 1):
                 history, curves = split(args.data, pair, seed, size)
-                joint, curves = be.fit_prior(history), curves[-300:]
-                apart = [
-                    be.fit_prior(
-                        [be.ExperimentDataset(t.X, t.Y[:, [i]]) for t in history]
-                    )
-                    for i in range(2)
-                ]
+                tasks, curves = pack(history, several_outputs=True), curves[-300:]
+                joint, *apart = (
+                    fit_curves(part, torch.Generator().manual_seed(0))
+                    for part in (tasks, one_output(tasks, 0), one_output(tasks, 1))
+                )
                 for cuts in (10, 10), (5, 25), (25, 5):
                     alone = [
                         future_crps(prior, curves[..., [i]], (cuts[i],))

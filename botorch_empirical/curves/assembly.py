@@ -30,14 +30,15 @@ def as_family(
 def signal_and_noise(covariance: Tensor, white: Tensor) -> tuple[Tensor, Tensor]:
     """`C x M` noise variances, and roots of what they leave of the covariances.
 
-    A direction in which the history happened to vary less than the noise gets none.
+    A tenth of the noise stays in the signal in every direction, so that values
+    given as exact never contradict the prior.
     """
     deviation = diagonal(white).sqrt().unsqueeze(-1)
     # Noise that outputs have in common stays in the signal.
     own = torch.linalg.eigvalsh(white / deviation / deviation.mT)[:, :1, None]
-    deviation = deviation * own.clamp_min(1e-6).sqrt()
+    deviation = deviation * (0.9 * own).clamp_min(1e-6).sqrt()
     values, vectors = torch.linalg.eigh(covariance / deviation / deviation.mT)
-    root = deviation * vectors * (values - 1).clamp_min(0).sqrt().unsqueeze(-2)
+    root = deviation * vectors * (values - 1).clamp_min(1 / 9).sqrt().unsqueeze(-2)
     return root, deviation.squeeze(-1).square()
 
 

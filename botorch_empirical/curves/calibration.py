@@ -16,7 +16,7 @@ from botorch_empirical.curves.table import padded
 from botorch_empirical.data.datasets import CHUNK_ELEMENTS, Tasks
 
 CUTS = (0.05, 0.15, 0.3, 0.5, 0.7)  # the shares of a history's steps that are shown
-TARGETS = 6  # steps forecast from each cut
+TARGETS = 9  # the steps that are forecast
 MAX_CURVES = 200
 MAX_STEPS = 1024
 
@@ -38,7 +38,7 @@ class Trial(NamedTuple):
     spread: Tensor  # P x C
     y: Tensor
     output: Tensor
-    staggered: Tensor  # whether the outputs were shown up to different steps
+    lead: Tensor  # 1, 0 or -1: its output was shown for longer than others, or less
 
     def forecasts(self, **settings: Tensor) -> StudentMixture:
         belief = self.blend._replace(**settings).update(self.evidence)
@@ -58,9 +58,10 @@ def hold_out(family: CurveFamily, tasks: Tasks, components: int) -> Trial:
     """
     stride = 1 + int(tasks.sizes.max()) // MAX_STEPS
     X, Y, Yvar = padded(tasks.rows(tasks.position % stride == 0))
-    count = MAX_CURVES
-    if X.ndim > 2 or Yvar is not None or Y.isnan().any(-1).ne(Y.isnan().all(-1)).any():
-        count = min(count, max(4, CHUNK_ELEMENTS // (components * Y[0].numel() ** 2)))
+    m, seen = Y.shape[-1], Y.isfinite()
+    prefixes = X.ndim == 2 and Yvar is None and seen.any(-1).equal(seen.all(-1))
+    affordable = max(4, CHUNK_ELEMENTS // (components * Y[0].numel() ** 2))
+    count = MAX_CURVES if prefixes else min(MAX_CURVES, affordable)
     # Half are those that go furthest, since only they test long forecasts.
     longest = tasks.sizes.argsort(descending=True, stable=True)
     rest = longest[count // 2 :]
@@ -68,38 +69,48 @@ def hold_out(family: CurveFamily, tasks: Tasks, components: int) -> Trial:
     X, Y = X.expand(*Y.shape[:-1], 1)[rows], Y[rows]
     Yvar = None if Yvar is None else Yvar[rows]
 
-    m, steps = Y.shape[-1], X[Y.isfinite().any(-1)][:, 0].sort().values
+    steps = X[seen[rows].any(-1)][:, 0].sort().values
     cuts = steps[[int(cut * len(steps)) for cut in CUTS]]
-    parts = []
-    for i, stagger in product(range(len(cuts)), (0, 2)[: min(m, 2)]):
-        cut = cuts[(i + stagger * torch.arange(m, device=X.device)) % len(cuts)]
-        shown = (cut >= X) & (steps[-1] > X)
-        later = (~shown & Y.isfinite()).any(-1).any(0).nonzero()[:, 0]
-        columns = later.flip(0)[:: 1 + len(later) // TARGETS]
-        used = shown.any(-1).any(0)
-        model = family.model(
-            X[:, used],
-            Y.where(shown, torch.nan)[:, used],
-            None if Yvar is None else Yvar[:, used],
-        )
-        noise = True if Yvar is None else Yvar[:, columns]
-        posterior = model.posterior(shared(X[:, columns]), observation_noise=noise)
-        curve, step, output = (~shown & Y.isfinite())[:, columns].nonzero().T
-        entry = step * m + output
-        evidence = torch.broadcast_tensors(*model.evidence)
-        location, spread = torch.broadcast_tensors(posterior.location, posterior.spread)
-        parts.append(
-            [
-                *(part[curve] for part in evidence),
-                location[curve, :, entry],
-                spread[curve, :, entry],
-                Y[curve, columns[step], output],
-                output,
-                torch.full_like(output, stagger).bool(),
-            ]
-        )
+    level = cuts[:, None].expand(-1, m)
+    groups = [level] if prefixes or len(Y) * len(cuts) <= affordable else level.split(1)
+    if m > 1:  # every other output is shown for longer
+        staggered = cuts[torch.tensor([[0, 2], [1, 4]]).tile(m)[:, :m]]
+        groups = [*groups, *staggered.split(1), *staggered.roll(1, -1).split(1)]
+    parts = [_forecast(family, X, Y, Yvar, group, steps[-1]) for group in groups]
     joined = [torch.cat(column) for column in zip(*parts, strict=True)]
     return Trial(family.blend, Evidence(*joined[:3]), *joined[3:])
+
+
+def _forecast(
+    family: CurveFamily,
+    X: Tensor,
+    Y: Tensor,
+    Yvar: Tensor | None,
+    cuts: Tensor,
+    end: Tensor,
+) -> list[Tensor]:
+    """The tensors of a `Trial` that shows each curve up to each of `G x m` cuts."""
+    cuts = cuts.repeat_interleave(len(Y), 0)
+    copies, m = len(cuts) // len(Y), Y.shape[-1]
+    X, Y = X.tile(copies, 1, 1), Y.tile(copies, 1, 1)
+    Yvar = None if Yvar is None else Yvar.tile(copies, 1, 1)
+    shown = (cuts[:, None] >= X) & (end > X)
+    hidden, used = ~shown & Y.isfinite(), shown.any(-1).any(0)
+    later = hidden.any(-1).any(0).nonzero()[:, 0]
+    columns = later.flip(0)[:: 1 + len(later) // TARGETS]
+    known = None if Yvar is None else Yvar[:, used]
+    model = family.model(X[:, used], Y.where(shown, torch.nan)[:, used], known)
+    noise = True if Yvar is None else Yvar[:, columns]
+    posterior = model.posterior(shared(X[:, columns]), observation_noise=noise)
+    curve, step, output = hidden[:, columns].nonzero().T
+    moments = torch.broadcast_tensors(posterior.location, posterior.spread)
+    return [
+        *(part[curve] for part in torch.broadcast_tensors(*model.evidence)),
+        *(part[curve, :, step * m + output] for part in moments),
+        Y[curve, columns[step], output],
+        output,
+        (cuts[curve, output] - cuts[curve].mean(-1)).round(decimals=9).sign().long(),
+    ]
 
 
 def calibrate(trials: list[Trial], cover: bool) -> tuple[float, dict[str, Tensor]]:

@@ -29,6 +29,8 @@ MAX_OUTPUTS = 12
 STEPS = 8  # of EM; more fit the history better and held-out curves no better
 STRENGTHS = (1.0, 0.15, 8.0)  # of the shrinkage, in curves for each knot
 JOINT_SHARES = (0.0, 0.25, 0.5, 0.75, 0.95)
+HARM = 5.0  # how much more one output's loss counts than the mean gain
+CHANCE_GAIN = 0.25  # in nats, over the root of the number of curves
 
 
 class _Fit(NamedTuple):
@@ -109,6 +111,7 @@ class _Search:
         self.pooled = [
             self.em.pooled(fold != f, knots * STRENGTHS[0], steps) for f in range(FOLDS)
         ]
+        self.trials: dict[tuple[int, int, float], Trial] = {}
         self.mixtures: dict[tuple[int, int, float], Mixture] = {}
 
     def run(self) -> _Fit:
@@ -136,8 +139,10 @@ class _Search:
         return calibrate(trials, cover=False)[0]
 
     def trial(self, f: int, count: int, strength: float) -> Trial:
-        family = self.family(self.mixture(f, count, strength))
-        return hold_out(family, self.held_out[f], self.most)
+        if (key := (f, count, strength)) not in self.trials:
+            family = self.family(self.mixture(*key))
+            self.trials[key] = hold_out(family, self.held_out[f], self.most)
+        return self.trials[key]
 
     def family(self, mixture: Mixture, **settings: Tensor) -> CurveFamily:
         return assembly.as_family(
@@ -173,11 +178,12 @@ def _with_joint(fits: list[_Fit], search: _Search) -> CurveFamily:
         ratio = (together.log_density() - alone.log_density()).exp()
         shares = ratio.new_tensor(JOINT_SHARES)[:, None]
         gains.append((1 - shares + shares * ratio).log())
-        groups.append(2 * alone.output + alone.staggered)
+        groups.append(3 * alone.output + alone.lead + 1)
     group = torch.nn.functional.one_hot(torch.cat(groups)).to(gains[0])
     gain = torch.cat(gains, -1) @ group / group.sum(0).clamp_min(1)
-    harmless = gain.amin(-1) >= 0
-    share = JOINT_SHARES[gain.sum(-1).where(harmless, -torch.inf).argmax()]
+    merit = gain.mean(-1) - HARM * (-gain).relu().amax(-1)
+    convincing = merit.max() > CHANCE_GAIN / len(search.fold) ** 0.5
+    share = JOINT_SHARES[merit.argmax()] if convincing else 0.0
     family = assembly.independent(grid, [fit.family for fit in fits])
     return (
         assembly.pool([family, joint.family], [1 - share, share]) if share else family

@@ -93,7 +93,7 @@ class MixtureEM:
     def pooled(self, use: Tensor, strength: float, steps: int) -> Mixture:
         """One component, fitted to the curves under the `K` mask `use`."""
         values = self.filled[use[self.present]]
-        sample = add_diagonal(values.T.cov(correction=0), self.floor)[None]
+        sample = (values.T.cov(correction=0) + self.floor.diag())[None]
         theta = self.structure.fit(self.structure.start(), sample, 10)
         covariance = self.structure.covariance(theta)
         start = Mixture(sample.new_ones(1), values.mean(0)[None], covariance, theta)
@@ -113,7 +113,9 @@ class MixtureEM:
         modes = torch.linalg.eigh(pooled.covariance[0]).eigenvectors[:, -2:]
         features = torch.cat([self.filled @ modes, roughness[:, None]], 1)
         features = (features - features.mean(0)) / features.std(0).clamp_min(1e-12)
-        features = features.clamp(-4, 4) * features.new_tensor([0.5, 1.0, 2.0])
+        features = features.clamp(-4, 4) * features.new_tensor(
+            [0.5, 1, 2][-1 - modes.shape[1] :]
+        )
         seeds = torch.multinomial(counted.cpu(), components, generator=generator)
         centres = features[seeds]
         for _ in range(3):

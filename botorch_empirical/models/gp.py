@@ -198,6 +198,10 @@ class PriorGP(SingleTaskGP):
         return _fit_fallback(mll, closure=closure, **options)
 
     def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        # Analytic acquisition functions call `to` on every evaluation.
+        solved = self.prediction_strategy is not None
+        if solved and fn(self.train_targets) is self.train_targets:
+            return self
         self.prediction_strategy = None
         if self._original_train_inputs is not None:
             self._original_train_inputs = fn(self._original_train_inputs)

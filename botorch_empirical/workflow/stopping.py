@@ -173,7 +173,7 @@ class StopRule:
         return x.where(x.isfinite(), usual), y
 
     def _without_spikes(self, y: Tensor) -> Tensor:
-        """Bridge lone outliers. A sudden turn for the worse waits for a second report."""
+        """Bridge lone outliers. A sudden turn for the worse awaits one more report."""
         y = y.where(y.isfinite(), torch.nan)
         if y.shape[-1] < 3:
             return y
@@ -216,6 +216,6 @@ def _as_rows(given: Curves) -> Tensor:
         ) from error
     if tensor.ndim not in (1, 2):
         raise InputError(
-            f"Steps and values must have the shape n or B x n, not {tuple(tensor.shape)}."
+            f"Steps and values must be n or B x n, not {tuple(tensor.shape)}."
         )
     return tensor.detach().double()
