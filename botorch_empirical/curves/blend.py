@@ -16,7 +16,7 @@ class Evidence(NamedTuple):
 
     mahalanobis: Tensor
     log_det: Tensor
-    count: Tensor
+    size: Tensor
 
 
 class Belief(NamedTuple):
@@ -65,5 +65,5 @@ class Blend(NamedTuple):
         # A switch leads only to components that the curve is not too rough for.
         switching = (log_prior - 3 * scale.clamp_min(1).log()).softmax(-2)
         weights = self.share[:, None, None] * staying.lerp(switching, switch)
-        parts = weights, inflation * scale, DOF + evidence.count
+        parts = weights, inflation * scale, DOF + evidence.size
         return Belief(*(part.flatten(-3, -2) for part in parts))

@@ -145,9 +145,8 @@ class _Search:
         return self.trials[key]
 
     def family(self, mixture: Mixture, **settings: Tensor) -> CurveFamily:
-        return assembly.as_family(
-            self.grid, *self.em.in_grid_order(mixture), **settings
-        )
+        mixture, white = self.em.in_grid_order(mixture)
+        return assembly.as_family(self.grid, mixture, white, **settings)
 
     def mixture(self, f: int, count: int, strength: float) -> Mixture:
         """Fitted without fold f. Other strengths start from the fit at the first."""

@@ -48,7 +48,7 @@ class Mixture(NamedTuple):
 class _Sums(NamedTuple):
     """For each of C components and S stages, what its curves add up to."""
 
-    count: Tensor  # C x S
+    curves: Tensor  # C x S
     mean: Tensor  # C x S x M
     scatter: Tensor  # C x S x M x M
 
@@ -69,7 +69,9 @@ class MixtureEM:
         self.filled = self.filled[self.present][:, self.order]
         floors = torch.stack([_resolution(Y) for Y in outputs])
         self.floor = floors[grid.output[self.order]]
-        self.structure = Structure(*(field[self.order] for field in grid), self.floor)
+        self.structure = Structure(
+            grid.steps[self.order], grid.output[self.order], self.floor
+        )
 
         Y = table.Y[self.present][:, self.order]
         seen = Y.isfinite()
@@ -205,7 +207,7 @@ class MixtureEM:
     def _maximize(self, sums: _Sums, target: Tensor, strength: float) -> Moments:
         """Each knot's regression on the earlier ones comes from its own stage."""
         Sigma = sums.scatter + strength * target[:, None]
-        Sigma = Sigma / (sums.count + strength)[..., None, None]
+        Sigma = Sigma / (sums.curves + strength)[..., None, None]
         if Sigma.shape[1] == 1:
             return Moments(sums.mean[:, 0], Sigma[:, 0])
         identity = torch.diag(torch.ones_like(self.floor))

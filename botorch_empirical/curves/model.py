@@ -14,7 +14,7 @@ from botorch.posteriors import GPyTorchPosterior, Posterior
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor, nn
 
-from botorch_empirical.curves.blend import Blend, Evidence
+from botorch_empirical.curves.blend import Belief, Blend, Evidence
 from botorch_empirical.curves.posterior import CurvePosterior
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import add_diagonal, cholesky, diagonal, whiten
@@ -102,7 +102,7 @@ class CurveGP(PriorGP):
         """How well each component explains the observations."""
         return self.eval()._solved().evidence
 
-    def posterior(
+    def posterior(  # type: ignore[override]
         self,
         X: Tensor,
         output_indices: list[int] | None = None,
@@ -159,7 +159,7 @@ class CurveGP(PriorGP):
         belief = self.blend.update(solved.evidence)
         return CurvePosterior(
             self.blend,
-            belief._make(part.to(dtype) for part in belief),
+            Belief(*(part.to(dtype) for part in belief)),
             location.to(dtype),
             spread.to(dtype),
             root,
@@ -262,8 +262,9 @@ class CurveGP(PriorGP):
         # BoTorch would cut the gradient to the steps of a fantasy.
         fresh = hasattr(self, "input_transform") and not self._has_transformed_inputs
         super()._set_transformed_inputs()
-        if fresh and self._original_train_inputs.requires_grad:
-            self.set_train_data(self.input_transform(self._original_train_inputs))
+        steps = self._original_train_inputs
+        if fresh and steps is not None and steps.requires_grad:
+            self.set_train_data(self.transform_inputs(steps))
 
 
 class _NotGaussian(OutcomeTransform):

@@ -95,9 +95,9 @@ def tabulate(tasks: Tasks) -> Table:
         values.append(_without_rare_gaps(Y) if tasks.Yvar is None else Y)
         if tasks.Yvar is not None:
             variances.append(empty.put(cell, tasks.Yvar[rows[source], output]))
-    output = torch.repeat_interleave(tasks.sizes.new_tensor([len(k) for k in knots]))
+    owner = torch.repeat_interleave(tasks.sizes.new_tensor([len(k) for k in knots]))
     Yvar = torch.cat(variances, 1) if variances else None
-    return Table(Grid(torch.cat(knots), output), torch.cat(values, 1), Yvar)
+    return Table(Grid(torch.cat(knots), owner), torch.cat(values, 1), Yvar)
 
 
 def _without_rare_gaps(Y: Tensor) -> Tensor:

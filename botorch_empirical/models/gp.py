@@ -68,6 +68,8 @@ class PriorGP(SingleTaskGP):
     """
 
     prediction_strategy: Any  # holds `_Solved`, because GPyTorch knows when to clear it
+    set_train_data: Callable[..., None]
+    _clear_cache: Callable[[], None]
     _check = staticmethod(check_observations)
 
     def __init__(
@@ -156,17 +158,19 @@ class PriorGP(SingleTaskGP):
         noise = self.likelihood.noise
         return noise.expand(*noise.shape[:-1], self.train_targets.shape[-1])
 
-    def condition_on_observations(self, X: Tensor, Y: Tensor, **kwargs: Any) -> Self:
+    def condition_on_observations(
+        self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **kwargs: Any
+    ) -> Any:
         """A new model with more observations. Unlike BoTorch's, it works at once."""
         self.eval()
-        return super().condition_on_observations(X, Y, **kwargs)
+        return super().condition_on_observations(X, Y, noise=noise, **kwargs)
 
     def get_fantasy_model(
         self, inputs: Tensor, targets: Tensor, noise: Tensor | None = None, **_: Any
     ) -> Self:
         """A copy that also holds these transformed inputs and targets."""
-        held = [*self.train_inputs, self.train_targets, self._original_train_inputs]
-        held += [self.prediction_strategy, self.likelihood.noise]
+        held: list[Any] = [*self.train_inputs, self._original_train_inputs]
+        held += [self.train_targets, self.prediction_strategy, self.likelihood.noise]
         held += [value for value in vars(self).values() if is_dataclass(value)]
         model = deepcopy(self, {id(value): value for value in held})
         Y = joined(self.train_targets.unsqueeze(-1), targets.unsqueeze(-1))
@@ -197,7 +201,7 @@ class PriorGP(SingleTaskGP):
             closure = get_loss_closure_with_grads(mll.train(), free)
         return _fit_fallback(mll, closure=closure, **options)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Analytic acquisition functions call `to` on every evaluation.
         solved = self.prediction_strategy is not None
         if solved and fn(self.train_targets) is self.train_targets:

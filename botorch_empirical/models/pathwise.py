@@ -67,7 +67,7 @@ class _EmpiricalFeatures(_KernelFeatures):
         if root is None:
             values, vectors = torch.linalg.eigh(kernel.whitened_covariance().detach())
             root = vectors * values.clamp_min(0).sqrt().unsqueeze(-2)
-        parts = []
+        parts: list[FeatureMap] = []
         if kernel.basis.has_residual:
             parts.append(_ResidualFeatures(kernel, **sizes))
         if kernel.additive is not None:
