@@ -16,7 +16,7 @@ from torch.special import ndtr
 
 from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.gaussian import LOG_2PI, add_diagonal, cholesky, diagonal, whiten
-from botorch_empirical.ranked.family import RankedFamily
+from botorch_empirical.ranked.family import Hypotheses, RankedFamily
 from botorch_empirical.ranked.kernel import Materns
 from botorch_empirical.ranked.shapes import CANDIDATES, Maps
 from botorch_empirical.ranked.warp import SCORE_RANGE, softened
@@ -51,7 +51,7 @@ STAGES = (
 def trusting(family: RankedFamily) -> RankedFamily:
     """Without the hypotheses that drop the history, and so would hide its misfit."""
     bank = family.hypotheses
-    bank = bank._make(column[bank.trust > 0] for column in bank)
+    bank = Hypotheses(*(column[bank.trust > 0] for column in bank))
     used = bank.variances.any(0)
     bank = bank._replace(
         log_prior=bank.log_prior.log_softmax(0), variances=bank.variances[:, used]
@@ -100,7 +100,7 @@ def _forecast(
     ]
     maps, log_joint = family.evidence(x[:, :seen], gains[:, :seen], known[..., :seen])
     chosen, maps, log_weights = _shortlist(stage, maps, log_joint)
-    own = family.hypotheses._make(column[chosen] for column in family.hypotheses)
+    own = Hypotheses(*(column[chosen] for column in family.hypotheses))
     fewer = replace(family, hypotheses=own)
     vars(fewer)["basis"] = family.basis  # spares a factorisation
     mean, covariance, noise = fewer.moments(x)
