@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -41,10 +42,12 @@ class _Fit(NamedTuple):
 
 
 @torch.no_grad()
-def fit_curves(tasks: Tasks, generator: torch.Generator) -> CurveFamily | None:
+def fit_curves(
+    tasks: Tasks, generator: torch.Generator, tick: Callable[[], object] = lambda: None
+) -> CurveFamily | None:
     """A prior for curves with X in the unit interval, or None if they cannot give one.
 
-    Each output needs `MIN_TASKS` curves that are not all equal.
+    Each output needs `MIN_TASKS` curves that are not all equal. `tick` marks progress.
     """
     if tasks.X.shape[1] != 1 or tasks.Y.shape[1] > MAX_OUTPUTS:
         return None
@@ -63,10 +66,10 @@ def fit_curves(tasks: Tasks, generator: torch.Generator) -> CurveFamily | None:
     for output in range(table.grid.outputs):
         Yvar = None if tasks.Yvar is None else tasks.Yvar[:, [output]]
         own = Tasks(tasks.X, tasks.Y[:, [output]], Yvar, tasks.sizes)
-        fits.append(_Search(table.of_output(output), own, fold, seed).run())
+        fits.append(_Search(table.of_output(output), own, fold, seed, tick).run())
     family = fits[0].family
     if len(fits) > 1:
-        family = _with_joint(fits, _Search(table, tasks, fold, seed))
+        family = _with_joint(fits, _Search(table, tasks, fold, seed, tick))
     family = replace(family, noise=family.noise + _typical(table), diverged=diverged)
     return assembly.in_units(family, centre, reach)
 
@@ -94,8 +97,15 @@ def _typical(table: Table) -> Tensor | float:
 class _Search:
     """Chooses the number of components, then the shrinkage, then the calibration."""
 
-    def __init__(self, table: Table, tasks: Tasks, fold: Tensor, seed: int) -> None:
-        self.grid, self.fold, self.seed = table.grid, fold, seed
+    def __init__(
+        self,
+        table: Table,
+        tasks: Tasks,
+        fold: Tensor,
+        seed: int,
+        tick: Callable[[], object],
+    ) -> None:
+        self.grid, self.fold, self.seed, self.tick = table.grid, fold, seed, tick
         self.em = MixtureEM(table)
         self.held_out = [
             tasks.rows((fold == f)[tasks.task] & tasks.Y.isfinite().any(-1))
@@ -162,6 +172,7 @@ class _Search:
                 start = self.em.split(self.pooled[f], use, curves, count, generator)
                 steps = STEPS
             self.mixtures[key] = self.em.improve(start, use, curves, steps)
+            self.tick()
         return self.mixtures[key]
 
 

@@ -47,9 +47,10 @@ def curve_advantage(
     """
     tasks = by_step(tasks)
     held = permutation(len(tasks), generator, tasks.X) < min(HELD_OUT, len(tasks) // 4)
-    if not held.any() or (curves := fit_curves(tasks.select(~held), generator)) is None:
+    seen = tasks.select(~held)
+    if not held.any() or (curves := fit_curves(seen, generator, tick)) is None:
         return 0.0
-    families = curves, fit_ranked(tasks.select(~held), maximize, generator, tick)
+    families = curves, fit_ranked(seen, maximize, generator, tick)
     unseen, errors = tasks.select(held), []
     sizes = unseen.sizes.tolist()
     for X, Y in zip(unseen.X.split(sizes), unseen.Y.split(sizes), strict=True):

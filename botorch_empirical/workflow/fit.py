@@ -86,7 +86,7 @@ def _fit_family(
     if tasks.X.shape[1] == 1:
         trials = (one_output(tasks, j) for j in outputs)
         votes = sum(share_one_scale(t, maximize, generator, tick) for t in trials)
-        if 2 * votes >= len(outputs) and (curves := fit_curves(tasks, generator)):
+        if 2 * votes >= len(outputs) and (curves := fit_curves(tasks, generator, tick)):
             return curves
     families = [
         fit_ranked(one_output(tasks, j), maximize, generator, tick) for j in outputs
