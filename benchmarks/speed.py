@@ -28,7 +28,7 @@ import numpy as np
 import torch
 
 from benchmarks.tables import print_header, print_row
-from benchmarks.workloads import Run, Workload, protocol
+from benchmarks.workloads import CommandPeak, Run, Workload, protocol
 
 SECTIONS = [
     "protocol",
@@ -40,6 +40,7 @@ SECTIONS = [
     "scale",
 ]
 RUNS, ENOUGH_SECONDS = 5, 1.0
+RSS_PER_MEGABYTE = 2**20 if sys.platform == "darwin" else 2**10
 
 
 class Measurement(NamedTuple):
@@ -62,21 +63,20 @@ def timed(run: Run) -> tuple[float, object]:
     return statistics.median_low(seconds), result
 
 
-def peak_megabytes(who: int) -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(who).ru_maxrss * unit / 2**20
+def max_rss() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def measure(section: str, folder: str | None, place: int, ours: bool) -> Measurement:
     workload = workloads(section, folder)[place]
-    imports = peak_megabytes(resource.RUSAGE_SELF)
+    imports = max_rss()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         torch.manual_seed(0)
         seconds, result = timed(workload.ours() if ours else workload.theirs())
-    own = peak_megabytes(resource.RUSAGE_SELF) - imports
-    peak = max(own, peak_megabytes(resource.RUSAGE_CHILDREN))
-    return Measurement(seconds, peak, result.numpy() if workload.same_result else None)
+    peak = result.max_rss if isinstance(result, CommandPeak) else max_rss() - imports
+    numbers = result.numpy() if workload.same_result else None
+    return Measurement(seconds, peak / RSS_PER_MEGABYTE, numbers)
 
 
 def report(

@@ -20,6 +20,12 @@ class Workload(NamedTuple):
     same_result: bool = False
 
 
+class CommandPeak(NamedTuple):
+    """What a run returns if its work was done in another process."""
+
+    max_rss: int
+
+
 def at_sizes(
     name: str,
     label: str,

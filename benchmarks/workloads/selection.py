@@ -54,11 +54,13 @@ def reduction(n: int, d: int) -> Run:
 
 
 def workloads() -> Iterator[Workload]:
+    yield from at_sizes(
+        "select_kernel", "{} tasks of {}", [(10, 20), (25, 100)], select
+    )
     for name, build in {
         "compare_priors": compare,
         "check_prior": check,
         "check_paths": paths,
-        "select_kernel": select,
         "compare_groups": groups,
         "prior_size": size,
     }.items():

@@ -13,13 +13,19 @@ from ax.api.configs import RangeParameterConfig
 from optuna.trial import create_trial
 
 import botorch_empirical as be
-from benchmarks.workloads import Run, Workload, at_sizes
+from benchmarks.workloads import CommandPeak, Run, Workload, at_sizes
 from benchmarks.workloads.histories import D, bowls, curve_values, table
 from botorch_empirical.integrations import ax as ax_tools
 from botorch_empirical.integrations import optuna as optuna_tools
 
 NAMES = [f"x{j}" for j in range(D)]
 SPACE = dict.fromkeys(NAMES, optuna.distributions.FloatDistribution(0, 1))
+# A child's peak memory starts at its parent's, so a small process stands between.
+LAUNCHER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, capture_output=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 COMMANDS = {
     "fit": "runs.csv --maximize score -o fitted",
     "suggest": "a --observed new.csv",
@@ -35,8 +41,8 @@ def named_prior() -> be.EmpiricalPrior:
 
 
 def command(*words: str) -> Run:
-    line = [sys.executable, "-m", "botorch_empirical", *words]
-    return partial(subprocess.run, line, check=True, capture_output=True)
+    line = [sys.executable, "-c", LAUNCHER, sys.executable, "-m", "botorch_empirical"]
+    return lambda: CommandPeak(int(subprocess.check_output([*line, *words])))
 
 
 def command_on_files(name: str, tasks: int, rows: int) -> Run:
@@ -129,7 +135,7 @@ def workloads() -> Iterator[Workload]:
         yield from at_sizes(
             f"botorch-empirical {name}",
             tasks,
-            [(10, 20), (40, 100)],
+            [(10, 20), (20, 60)],
             partial(command_on_files, name),
         )
 
@@ -137,14 +143,12 @@ def workloads() -> Iterator[Workload]:
     gp_sampler = partial(ask, partial(optuna.samplers.GPSampler, seed=0))
     pruner = partial(prune, lambda: optuna_tools.EmpiricalPruner(from_curves(50)()))
     median = partial(prune, optuna.pruners.MedianPruner)
-    yield from at_sizes(
-        "prior_from_studies", tasks, [(10, 20), (40, 100)], from_studies
-    )
+    yield from at_sizes("prior_from_studies", tasks, [(10, 20), (20, 60)], from_studies)
     yield from at_sizes(
         "EmpiricalSampler", trials, [(10,), (200,)], sampler, "GPSampler", gp_sampler
     )
     yield from at_sizes(
-        "curve_prior_from_studies", trials, [(50,), (2000,)], from_curves
+        "curve_prior_from_studies", trials, [(50,), (1000,)], from_curves
     )
     yield from at_sizes(
         "EmpiricalPruner", trials, [(10,), (2000,)], pruner, "MedianPruner", median

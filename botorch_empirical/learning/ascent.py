@@ -64,7 +64,7 @@ def coordinate_ascent_em(
     pooled fit; where Z holds every input, that is all the data say about the kernel.
     A cycle that lowers the history's likelihood is not kept.
 
-    Args not listed here are those of `pretrain_em_prior`.
+    Arguments not listed here are those of `pretrain_em_prior`.
 
     Args:
         n_coord_ascent_iterations: The number of cycles.

@@ -123,7 +123,8 @@ class KLPriorFitMLL(SelfFittingMLL):
 
     Its value is the log-hyperprior of the model's `mean_module` and `covar_module`
     minus the divergence. For a singular `Sigma_em` the entropy, which is constant and
-    infinite, is left out. The model's training data and noise play no part.
+    infinite, is left out. The model's training data and noise play no part. Of an
+    `EMEmpiricalGaussianProcess`, the base mean and kernel are fitted.
     """
 
     def __init__(
@@ -136,14 +137,19 @@ class KLPriorFitMLL(SelfFittingMLL):
     ) -> None:
         super().__init__(likelihood, model)
         self.target = Target(X_ref, mu_em, Sigma_em)
-        check_modules(model.mean_module, model.covar_module, self.target.X)
+        check_modules(*self._base_modules(), self.target.X)
 
     def forward(self, *ignored: Any, **also_ignored: Any) -> Tensor:
-        mean, kernel = self.model.mean_module, self.model.covar_module
+        mean, kernel = self._base_modules()
         like = next(self.parameters(), self.target.X)
         return self.target.negative_kl(mean, kernel, like) + log_hyperprior(
             mean, kernel
         )
 
     def fit(self) -> None:
-        self.target.fit(self.model.mean_module, self.model.covar_module)
+        self.target.fit(*self._base_modules())
+
+    def _base_modules(self) -> tuple[Mean, Kernel]:
+        if hasattr(self.model, "em_prior"):
+            return self.model.base_mean, self.model.base_kernel
+        return self.model.mean_module, self.model.covar_module

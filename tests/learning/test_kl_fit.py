@@ -10,6 +10,7 @@ from torch.distributions import MultivariateNormal, kl_divergence
 from torch.testing import assert_close
 
 from botorch_empirical import (
+    EMEmpiricalGaussianProcess,
     InputError,
     KLPriorFitMLL,
     fit_kernel_to_em_prior,
@@ -122,6 +123,16 @@ def test_botorchs_own_optimiser_on_request():
     mll = mll_for(mean, kernel, *target())
     fit_gpytorch_mll(mll, optimizer_kwargs={"options": {"maxiter": 80}})
     assert lengthscales(kernel) == pytest.approx(TRUTH, rel=0.05) and not mll.training
+
+
+def test_fits_the_base_kernel_of_an_empirical_model():
+    history = draw([points(15)] * 4)
+    prior = pretrain_em_prior(history, *modules(), 0.01, covariance_shrinkage=0.1)
+    model = EMEmpiricalGaussianProcess(
+        history[0].X, history[0].Y, prior, freeze_pretrained=False
+    )
+    fit_gpytorch_mll(KLPriorFitMLL(model.likelihood, model, *target()))
+    assert lengthscales(model.base_kernel) == pytest.approx(TRUTH, rel=1e-2)
 
 
 def test_a_prior_keeps_its_own_modules():
