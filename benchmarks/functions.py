@@ -50,10 +50,8 @@ def sobol(n: int, d: int) -> Tensor:
 
 def next_batch(acquisition: qLogExpectedImprovement, d: int) -> Tensor:
     box = torch.tensor([[0.0] * d, [1.0] * d], dtype=torch.float64)
-    options = {"maxiter": 50}
-    return optimize_acqf(
-        acquisition, box, BATCH, 4, 256, options, retry_on_optimization_warning=False
-    )[0]
+    options = {"maxiter": 30}
+    return optimize_acqf(acquisition, box, BATCH, 4, 512, options, sequential=True)[0]
 
 
 def with_suggest(history: list[ExperimentDataset], box: Tensor) -> Step:

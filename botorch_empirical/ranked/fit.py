@@ -35,6 +35,7 @@ FOLDS = 8
 HELD_OUT_TASKS = 96
 SUBSET_SIZE, SUBSET_ROWS = 32, 3000
 EM_STEPS = 0, 2, 8
+CLEAR_SIGNAL = 0.04  # nats per observation
 WORTHWHILE = 0.005  # nats per observation that further EM steps must gain
 
 
@@ -56,13 +57,18 @@ def fit_ranked(
     scores = _scores(tasks, Ranking(ranked))
     finder = _pooled(scores, generator)
     tick()
-    if not (signal := _has_signal(finder.structure())).all():
-        finder = _pooled(scores.select(signal), generator)
+    log_odds = finder.structure()
+    if not (keep := _has_signal(log_odds)).all():
+        finder = _pooled(scores.select(keep), generator)
+    per_row = float(log_odds[keep].sum() / len(finder.scores.X))
 
     kernel, noise, everything = finder.kernel, finder.noise, finder.scores.sizes > 0
     steps, fit, held_out = 0, Calibration.cautious(kernel, noise), None
     if len(everything) > 1:
         steps, fit, held_out = _validate(finder, generator, tick)
+    # Short tasks show no structure one by one, but can still agree with each other.
+    evidence = max(per_row, held_out.gain - 0.1 if held_out else per_row)
+    signal = min(max(evidence / CLEAR_SIGNAL + 0.5, 0), 1)
     estimate = finder.advance(Estimate(), steps, everything)
     modes = fit.scaled(finder.modes(estimate, everything))
     return RankedFamily(
@@ -70,7 +76,7 @@ def fit_ranked(
         finder.layout.Z,
         kernel,
         modes,
-        *hypotheses(fit, kernel, noise),
+        *hypotheses(fit, kernel, Materns.generic(tasks.X), noise, signal),
         shapes,
         len(everything),
         replace(estimate.record, stopped_early=steps < EM_STEPS[-1]),
@@ -157,12 +163,12 @@ def _validate(
 
 def _uninformed(tasks: Tasks, sign: float) -> RankedFamily:
     """A plain GP, for a history that shows no more than the size of the outcomes."""
-    levels, kernel = tasks.y[tasks.starts[:MAX_SHAPES]], Materns.isotropic(tasks.X)
+    levels, kernel = tasks.y[tasks.starts[:MAX_SHAPES]], Materns.generic(tasks.X)
     sizes = [levels.std(correction=0), levels.abs().mean(), levels.new_ones(())]
     scale = next(size for size in sizes if size > 1e-12 * sizes[1])
     shapes = Shapes(levels.new_empty(0, len(KNOTS)), levels, scale.repeat(len(levels)))
     noise = levels.new_tensor(0.03)
     fit = Calibration.cautious(kernel, noise)._replace(residual=kernel)
     Z, modes = tasks.X[:1].clone(), levels.new_zeros(1, 2)
-    bank = hypotheses(fit, kernel, noise)
+    bank = hypotheses(fit, kernel, kernel, noise, 0.0)
     return RankedFamily(sign, Z, kernel, modes, *bank, shapes, 0, Convergence(), None)

@@ -20,7 +20,7 @@ from botorch_empirical.models.modules import EagerKernel
 from botorch_empirical.storage import storable
 
 DIRECTIONS = 3
-FLAT = 20.0  # the log lengthscale of a kernel that stands for a constant
+SWITCH = 3  # how much longer the lengthscale of a 0/1 column is
 
 
 def bend(x: Tensor, log_powers: Tensor) -> Tensor:
@@ -59,21 +59,29 @@ class Materns(EagerKernel):
         self.directions = _frozen(directions)
 
     @classmethod
-    def isotropic(cls, X: Tensor, log_lengthscale: float | None = None) -> Materns:
-        """One kernel of unit variance for inputs like X, with nothing learned."""
+    def isotropic(cls, X: Tensor, stretch: float = 1.0) -> Materns:
+        """One kernel of unit variance, with a multiple of the usual lengthscale."""
         d = X.shape[-1]
-        usual = math.log(0.4 * d**0.5) if log_lengthscale is None else log_lengthscale
+        usual = math.log(stretch * 0.4 * d**0.5)
         shapes = (1, 2, d), (1, d, DIRECTIONS)
         return cls(X.new_zeros(1), X.new_full((1, d), usual), *map(X.new_zeros, shapes))
+
+    @classmethod
+    def generic(cls, X: Tensor) -> Materns:
+        """A kernel for any task at inputs like X, whatever the history's outcomes."""
+        kernel = cls.isotropic(X)
+        # A switch crosses its whole range at once, yet seldom changes everything.
+        switches = ((X == 0) | (X == 1)).all(0)
+        kernel.log_lengthscale.add_(switches * math.log(SWITCH))
+        return kernel
 
     @classmethod
     def trainable(cls, X: Tensor, generator: torch.Generator) -> Materns:
         """An isotropic start, with hyperpriors that draw a fit back to it."""
         kernel = cls.isotropic(X)
         # At zero the directions have no gradient.
-        kernel.directions += 0.1 * torch.randn(
-            kernel.directions.shape, generator=generator, dtype=X.dtype
-        ).to(X)
+        start = torch.randn(kernel.directions.shape, generator=generator, dtype=X.dtype)
+        kernel.directions.add_(0.1 * start.to(X))
         for name, centre, width in [
             ("log_variance", 0.0, 2.0),
             ("log_lengthscale", float(kernel.log_lengthscale[0, 0]), 1.0),

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.models.transforms.input import InputTransform
-from botorch.posteriors import GPyTorchPosterior
+from botorch.posteriors import GPyTorchPosterior, Posterior
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 
@@ -70,13 +70,15 @@ class WarpedGP(PriorGP):
     def posterior(self, X: Tensor, *args: Any, **kwargs: Any) -> Any:
         return super().posterior(X.to(self.noise_weights.dtype), *args, **kwargs)
 
-    def condition_on_observations(self, X: Tensor, Y: Tensor, **kwargs: Any) -> Self:
+    def condition_on_observations(
+        self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **kwargs: Any
+    ) -> Self:
         """A model with more observations, and the same warp and hypothesis weights."""
         X, Y = X.to(self.noise_weights.dtype), Y.to(self.noise_weights.dtype)
-        if kwargs.get("noise") is None and not self.knows_noise:
+        if noise is None and not self.knows_noise:
             noise = noise_at(self.input_transform(X), self.noise_weights)
-            kwargs["noise"] = noise.unsqueeze(-1).expand_as(Y)
-        return super().condition_on_observations(X, Y, **kwargs)
+            noise = noise.unsqueeze(-1).expand_as(Y)
+        return super().condition_on_observations(X, Y, noise=noise, **kwargs)
 
     def _apply_noise(
         self,
@@ -104,9 +106,8 @@ class ScoreTransform(PosteriorTransform):
     def evaluate(self, Y: Tensor, X: Tensor | None = None) -> Tensor:
         return self.model.outcome_transform.to_scores(Y).squeeze(-1)
 
-    def forward(
-        self, posterior: WarpedPosterior, X: Tensor | None = None
-    ) -> GPyTorchPosterior:
+    def forward(self, posterior: Posterior, X: Tensor | None = None) -> Posterior:
+        assert isinstance(posterior, WarpedPosterior)
         model = self.model
         if X is None or model.knows_noise:
             return posterior.scores

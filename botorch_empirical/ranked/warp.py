@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 from botorch.models.transforms.outcome import OutcomeTransform
-from botorch.posteriors import GPyTorchPosterior, TransformedPosterior
+from botorch.posteriors import GPyTorchPosterior, Posterior, TransformedPosterior
 from torch import Tensor
 
 SCORE_RANGE = -3.5, 6.0  # a diverged run counts as very bad, not as infinitely bad
@@ -89,8 +89,9 @@ class Warp(OutcomeTransform):
         return (self.to_scores(Y + deviation) - self.to_scores(Y - deviation)).abs() / 2
 
     def untransform_posterior(
-        self, posterior: GPyTorchPosterior, X: Tensor | None = None
+        self, posterior: Posterior, X: Tensor | None = None
     ) -> WarpedPosterior:
+        assert isinstance(posterior, GPyTorchPosterior)
         return WarpedPosterior(posterior, self)
 
 

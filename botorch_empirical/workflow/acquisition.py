@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from botorch.acquisition import AcquisitionFunction, LogExpectedImprovement
 from botorch.acquisition.multi_objective.logei import (
@@ -39,7 +41,7 @@ def build_acquisition(
     return _on_outcomes(model, train_X, sign)
 
 
-def _believing(model: GPyTorchModel, pending: Tensor) -> GPyTorchModel:
+def _believing(model: Any, pending: Tensor) -> Any:
     if isinstance(model, ModelListGP):
         return ModelListGP(*(_believing(part, pending) for part in model.models))
     posterior = model.posterior(pending)
@@ -50,15 +52,16 @@ def _believing(model: GPyTorchModel, pending: Tensor) -> GPyTorchModel:
 def _on_outcomes(model: GPyTorchModel, X: Tensor, sign: float) -> AcquisitionFunction:
     """Improvement in the user's units, over the predictions at the tried points."""
     probes = X if len(X) else _centre(model, X)
-    posterior = model.posterior(probes.unsqueeze(-2))
+    posterior: Any = model.posterior(probes.unsqueeze(-2))
     gains, spread = sign * posterior.mean[:, 0], posterior.variance[:, 0].sqrt()
     if model.num_outputs == 1:
         return LogExpectedImprovement(model, sign * gains.max(), maximize=sign > 0)
     reference = (gains - spread).amin(0) - 0.1 * (gains.amax(0) - gains.amin(0))
+    front: Any = FastNondominatedPartitioning(reference, gains[: len(X)])
     return qLogExpectedHypervolumeImprovement(
         model,
         reference,
-        FastNondominatedPartitioning(reference, gains[: len(X)]),
+        front,
         get_sampler(posterior, SAMPLES, seed=0),
         WeightedMCMultiOutputObjective(torch.full_like(reference, sign)),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,16 +47,15 @@ def fit_prior(
         >>> round(X[model.posterior(X).mean.argmax()].item())
         7
     """
-    tasks, named = pack(history, several_outputs=True), {}
+    tasks = pack(history, several_outputs=True)
+    named: dict[str, Any] = {}
     if isinstance(history, History):
         if maximize not in (None, history.maximize):
             raise InputError(
                 f"maximize={maximize} contradicts the direction given to read_history."
             )
-        maximize, named = (
-            history.maximize,
-            {"space": history.space, "outcome": history.outcome},
-        )
+        maximize = history.maximize
+        named = {"space": history.space, "outcome": history.outcome}
         bounds = history.space.bounds if bounds is None else bounds
     if (d := tasks.X.shape[1]) > MAX_DIMENSIONS:
         raise InputError(
