@@ -107,6 +107,7 @@ def suggest(
     seed: Seed = 0,
 ) -> None:
     """Write the settings to try next, as CSV on standard output."""
+    from botorch_empirical.data.tables import to_csv
     from botorch_empirical.workflow.named import suggest_named
 
     rows = suggest_named(
@@ -117,7 +118,7 @@ def suggest(
         q=n,
         seed=seed,
     )
-    sys.stdout.buffer.write(rows.to_csv(index=False, lineterminator="\n").encode())
+    sys.stdout.buffer.write(to_csv(rows).encode())
 
 
 @app.command()

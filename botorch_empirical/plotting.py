@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -161,11 +162,12 @@ def plot_extrapolation(
     levels = like.new_tensor([0.025, 0.25, 0.5, 0.75, 0.975])
     bands = posterior.quantile(levels)[..., output].cpu()
 
-    ax, fill = _axes(ax), {"color": COLOURS[0], "linewidth": 0}
+    ax = _axes(ax)
+    fill = partial(ax.fill_between, grid, color=COLOURS[0], linewidth=0)
     ax.plot(x, Y[:, output], "o", color=INK, markersize=4, zorder=3, label="observed")
     ax.plot(grid, bands[2], color=COLOURS[0], label="median")
-    ax.fill_between(grid, bands[1], bands[3], alpha=0.3, label="50%", **fill)
-    ax.fill_between(grid, bands[0], bands[4], alpha=0.15, label="95%", **fill)
+    fill(bands[1], bands[3], alpha=0.3, label="50%")
+    fill(bands[0], bands[4], alpha=0.15, label="95%")
     _mark_axis(ax, p)
     return _finish(ax, p.name, _outcome(prior, output))
 
@@ -205,7 +207,7 @@ def _moments(prior: Prior, X: Tensor, output: int) -> tuple[Tensor, Tensor, str]
         modes = family.basis(prior.to_unit_cube()(X)) @ family.modes
         return modes[:, 0], modes[:, 1:] @ modes[:, 1:].T, "score (higher is better)"
     m = getattr(family, "outputs", 1)
-    posterior = prior.condition(X[:0], X.new_empty(0, m)).posterior(X)
+    posterior: Any = prior.condition(X[:0], X.new_empty(0, m)).posterior(X)
     covariance = posterior.distribution.covariance_matrix[output::m, output::m]
     return posterior.mean[:, output], covariance, _outcome(prior, output)
 

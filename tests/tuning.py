@@ -47,9 +47,12 @@ def past_runs(tasks=8, n=25):
 
 
 @cache
-def tuning_prior(inverted=False):
-    direction = {"maximize" if inverted else "minimize": "loss"}
-    return fit_prior(read_history(past_runs(), parameters=SPACE, **direction))
+def tuning_prior():
+    return prior_of(past_runs())
+
+
+def prior_of(table):
+    return fit_prior(read_history(table, minimize="loss", parameters=SPACE))
 
 
 def learning_curve(end, rate=0.35):

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -45,7 +45,7 @@ from botorch_empirical.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-Sources = Table | Sequence[Table] | Mapping[str, Table]
+Sources: TypeAlias = Table | Sequence[Table] | Mapping[str, Table]
 _TASK_LIKE = {"dataset", "study", "study_name", "task_name", "task_id", "campaign"}
 
 

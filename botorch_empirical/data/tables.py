@@ -10,7 +10,7 @@ from itertools import islice
 from os import PathLike
 from pathlib import Path
 from statistics import median_high
-from typing import Any
+from typing import Any, TypeAlias
 from zipfile import BadZipFile
 
 import pandas as pd
@@ -20,12 +20,14 @@ from pandas.io.common import get_handle
 from botorch_empirical.data.cells import NUMBER, listing, plain, refuse_cells
 from botorch_empirical.errors import InputError
 
-Table = pd.DataFrame | str | PathLike[str] | Sequence[Mapping[str, Any]]
+Table: TypeAlias = pd.DataFrame | str | PathLike[str] | Sequence[Mapping[str, Any]]
 
 SUFFIXES = {".csv", ".tsv", ".tab", ".parquet", ".pq"}
 PREVIEW = 100  # rows in which to look for the separator and the header
 _EMPTY = ["", "-", "–", "—", "?", "nan", "na", "n/a", "#n/a", "<na>", "null", "nat"]
 _SPACE = "[ '’\u00a0\u202f]"
+_FORMULA = r"[=@]|[-+].*[(|!]"  # but not a plain flag, such as -O3
+_MARKED = f"^'({_FORMULA})"
 _FORMATTED = rf"−.*|[-+]?[\d.]+(?:[,%]|{_SPACE})(?:[-+\d.,eE%]|{_SPACE})*"
 
 
@@ -60,6 +62,19 @@ def read_table(table: Table) -> pd.DataFrame:
         if rich
         else table
     )
+
+
+def to_csv(table: pd.DataFrame) -> str:
+    """CSV in which an apostrophe keeps a spreadsheet from running text as a formula."""
+
+    def as_text(cell: Any) -> Any:
+        return (
+            f"'{cell}" if isinstance(cell, str) and re.match(_FORMULA, cell) else cell
+        )
+
+    rows = [map(as_text, row) for row in table.itertuples(index=False)]
+    safe = pd.DataFrame(rows, columns=list(map(as_text, table)), dtype=object)
+    return safe.to_csv(index=False, lineterminator="\n")
 
 
 def located(table: pd.DataFrame, source: str) -> pd.DataFrame:
@@ -120,10 +135,10 @@ def _parse(text: str, source: str) -> pd.DataFrame:
                 f"{source}, line {line} has {len(row)} cells, but the header (line "
                 f"{start}) has {len(header)}. Quote any cell that holds {separator!r}."
             )
-    names = [name or f"Unnamed: {i}" for i, name in enumerate(header)]
+    names = [re.sub(_MARKED, r"\1", n) or f"Unnamed: {i}" for i, n in enumerate(header)]
     width = len(names)
     cells = [cell for row in body.values() for cell in (row + [""] * width)[:width]]
-    flat = pd.Series(cells, dtype="string")
+    flat = pd.Series(cells, dtype="string").str.replace(_MARKED, r"\1", regex=True)
     flat = flat.mask(flat.str.lower().isin(_EMPTY) & (flat != "Na"))  # sodium
     index = _labels(source, "line", body)
     columns = [

@@ -29,12 +29,11 @@ from botorch_empirical.data.parameters import Categorical, Float, Integer, Param
 from botorch_empirical.errors import InputError
 from botorch_empirical.integrations.common import (
     Search,
-    check_single_outcome,
     history_from_searches,
     next_settings,
 )
 from botorch_empirical.workflow.fit import fit_prior
-from botorch_empirical.workflow.named import named_space
+from botorch_empirical.workflow.named import check_single_outcome, named_space
 from botorch_empirical.workflow.prior import EmpiricalPrior
 
 Experiments = Iterable[Experiment | Client] | Experiment | Client

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from botorch_empirical.data.history import History, outcome_names, read_history
+from botorch_empirical.data.history import History, read_history
 from botorch_empirical.data.parameters import Categorical, Float, Integer, Parameter
 from botorch_empirical.data.space import SearchSpace
 from botorch_empirical.errors import InputError
@@ -98,12 +98,6 @@ def next_settings(
         row = next_row(prior, trials, domain, seed, feasible, repeat=True)
     (values,) = row.to_dict("records")
     return {p.name: values[p.name] for p in domain if domain.applies(p, row)[0]}
-
-
-def check_single_outcome(prior: EmpiricalPrior) -> None:
-    named_space(prior)
-    if len(outcome_names(prior.outcome)) > 1:
-        raise InputError(f"This needs a prior of one outcome, not {prior.outcome}.")
 
 
 def _union(a: Parameter, b: Parameter) -> Parameter:

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 GRID_LIMIT = 4096  # a finite space up to this size is scored in full
 FIRST_POINTS = 1024
 NEIGHBOURS = 256
-MAX_PENDING = 32  # older unfinished runs are not repeated, but no longer steer
+MAX_PENDING = 1000  # older unfinished runs are not repeated, but no longer steer
 MAX_BATCH = 1000
 
 
@@ -109,6 +109,13 @@ def named_space(prior: EmpiricalPrior) -> SearchSpace:
     return space
 
 
+def check_single_outcome(prior: EmpiricalPrior) -> None:
+    """Refuse a prior without names, or with several outcomes."""
+    named_space(prior)
+    if len(outcomes := outcome_names(prior.outcome)) > 1:
+        raise InputError(f"This needs a prior of one outcome, not {listing(outcomes)}.")
+
+
 def next_row(
     prior: EmpiricalPrior,
     trials: Trials,
@@ -132,17 +139,17 @@ def next_row(
     else:
         space, grid = space.including(domain), domain
     space = space.including(trials.rows)
-    X, finished = space.encode(trials.rows), trials.finished
+    X, finished = space.encode(trials.rows).to(prior.bounds), trials.finished
     pending = X[~finished][-MAX_PENDING:]
     acquisition = prior.acquisition(
         X[finished],
-        torch.from_numpy(trials.Y[finished]),
+        torch.from_numpy(trials.Y[finished]).to(X),
         pending=pending if len(pending) else None,
     )
 
     def score(rows: pd.DataFrame) -> np.ndarray:
-        points = space.encode(rows)
-        allowed = repeat | ~_repeats(points, X, space.bounds)
+        points = space.encode(rows).to(X)
+        allowed = repeat | ~_repeats(points, X, space.bounds.to(X))
         if feasible is not None:
             allowed &= feasible(rows)
         values = np.full(len(rows), -np.inf)
@@ -150,7 +157,7 @@ def next_row(
             with torch.no_grad():
                 chunks = points[allowed, None].split(FIRST_POINTS)
                 found = torch.cat([acquisition(chunk) for chunk in chunks])
-            values[allowed] = found.nan_to_num(torch.finfo(found.dtype).min).numpy()
+            values[allowed] = found.nan_to_num(torch.finfo(found.dtype).min).cpu()
         return values
 
     if grid is None:
@@ -193,7 +200,7 @@ def _repeats(points: Tensor, tried: Tensor, bounds: Tensor) -> np.ndarray:
     width = bounds[1] - bounds[0]
     width = width.where(width > 0, 1.0)
     distance = torch.cdist(points / width, tried / width, p=torch.inf)
-    return (distance < 1e-6).any(-1).numpy()
+    return (distance < 1e-6).any(-1).cpu().numpy()
 
 
 def _read_trials(

@@ -13,7 +13,7 @@ from botorch_empirical.errors import InputError
 from botorch_empirical.selection.candidates import as_candidate
 from botorch_empirical.selection.compare import outcome_scale, point_scores, rank
 from botorch_empirical.selection.results import PriorComparison
-from botorch_empirical.workflow.named import named_space
+from botorch_empirical.workflow.named import check_single_outcome, named_space
 from botorch_empirical.workflow.prior import EmpiricalPrior
 
 
@@ -21,6 +21,7 @@ def read_for(
     prior: EmpiricalPrior, source: Sources, task: str | None = None
 ) -> History:
     """New runs, read with the prior's parameters, outcome and direction."""
+    check_single_outcome(prior)
     space = named_space(prior)
     direction: dict[str, Any] = {
         "maximize" if prior.maximize else "minimize": prior.outcome

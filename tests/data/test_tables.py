@@ -6,7 +6,7 @@ import pytest
 
 from botorch_empirical import InputError
 from botorch_empirical.data.cells import numbers
-from botorch_empirical.data.tables import read_table
+from botorch_empirical.data.tables import read_table, to_csv
 
 CLEAN = "solver,rate,loss\nsgd,0.5,1250.5\nadam,0.001,-2\nl bfgs,0.25,\n"
 SAVED_AS = {
@@ -54,6 +54,13 @@ def test_compressed_and_parquet_files(tmp_path):
     pd.read_csv(tmp_path / "a.csv.gz").to_parquet(tmp_path / "c.parquet.gzip")
     for path in tmp_path.iterdir():
         assert_clean(read_table(path))
+
+
+def test_written_text_stays_text_and_reads_back(tmp_path):
+    table = pd.DataFrame({"=a": ["=1+1", "-cmd(1)", "-O3"], "n": [-1, 2, 3], "x": 0.5})
+    (tmp_path / "a.csv").write_text(to_csv(table))
+    assert to_csv(table) == "'=a,n,x\n'=1+1,-1,0.5\n'-cmd(1),2,0.5\n-O3,3,0.5\n"
+    assert read_table(tmp_path / "a.csv")["=a"].tolist() == table["=a"].tolist()
 
 
 def test_words_that_only_look_like_missing_values_are_kept(tmp_path):

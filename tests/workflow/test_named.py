@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from botorch_empirical import (
     Categorical,
@@ -13,7 +14,7 @@ from botorch_empirical import (
     read_history,
     suggest,
 )
-from tests.tuning import SPACE, excess, loss, past_runs, runs, tuning_prior
+from tests.tuning import SPACE, excess, loss, past_runs, prior_of, runs, tuning_prior
 
 
 @pytest.fixture
@@ -120,12 +121,35 @@ def test_a_conditional_parameter_is_empty_where_it_does_not_apply():
     assert suggest(prior, bounds={"solver": ["sgd"]}).depth.item() in range(1, 9)
 
 
-def test_an_inverted_history_is_overcome():
-    pool, observed = runs(0, 200), runs(0, 0)
-    for _ in range(20):
-        row = suggest(tuning_prior(inverted=True), observed, candidates=pool)
+def evaluations_to_a_best_row(prior, pool):
+    observed = pool[:0]
+    while not (observed.loss <= pool.loss.quantile(0.02)).any():
+        row = suggest(prior, observed, candidates=pool)
         observed = pool.loc[[*observed.index, *row.index]]
-    assert observed.loss.min() <= pool.loss.nsmallest(3).max()
+    return len(observed)
+
+
+@pytest.mark.parametrize("change", [np.negative, np.random.default_rng(0).permutation])
+def test_an_inverted_or_unrelated_history_costs_little(change):
+    table, pools = past_runs(4), [runs(task, 200) for task in (20, 21, 22)]
+    misled = prior_of(table.assign(loss=change(table.loss.to_numpy())))
+    plain = prior_of(table.assign(loss=1.0))  # a constant history gives a plain GP
+    cost, usual = (
+        np.mean([evaluations_to_a_best_row(prior, pool) for pool in pools])
+        for prior in (misled, plain)
+    )
+    assert cost <= usual + 5 and cost < 15  # random search needs 40
+
+
+def test_the_work_of_a_suggestion_does_not_grow_with_the_history():
+    work = []
+    for tasks in 12, 300:
+        table = runs(0, 25 * tasks)
+        prior = prior_of(table.assign(task=table.index % tasks))
+        with FlopCounterMode(display=False) as counter:
+            suggest(prior, runs(1, 10), candidates=runs(2, 200))
+        work.append(counter.get_total_flops())
+    assert 0 < work[1] < 2 * work[0]
 
 
 @pytest.mark.parametrize(

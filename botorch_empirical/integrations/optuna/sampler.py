@@ -18,7 +18,6 @@ from optuna.trial import FrozenTrial, TrialState
 from botorch_empirical.data.cells import plain
 from botorch_empirical.data.parameters import Categorical, Parameter
 from botorch_empirical.integrations.common import (
-    check_single_outcome,
     next_settings,
 )
 from botorch_empirical.integrations.optuna.studies import (
@@ -26,7 +25,7 @@ from botorch_empirical.integrations.optuna.studies import (
     as_search,
     maximizes,
 )
-from botorch_empirical.workflow.named import named_space
+from botorch_empirical.workflow.named import check_single_outcome, named_space
 from botorch_empirical.workflow.prior import EmpiricalPrior
 
 logger = logging.getLogger(__name__)
