@@ -72,11 +72,9 @@ def regret_curve(optimiser: Optimiser, target: Task) -> np.ndarray:
 def forecast_scores(optimiser: Optimiser, target: Task, seen: int) -> list[float]:
     """The CRPS in units of the target's spread, and the coverage of 95% intervals."""
     X, Y = target.rows(slice(-TEST_POINTS, None)).tensors()
+    model = optimiser.model(target.rows(slice(seen)))
     with torch.no_grad():
-        posterior = optimiser.model(target.rows(slice(seen))).posterior(
-            X, observation_noise=True
-        )
-        draws = posterior.rsample(torch.Size([512]))
+        draws = model.posterior(X, observation_noise=True).rsample(torch.Size([512]))
     low, high = draws.quantile(draws.new_tensor([0.025, 0.975]), dim=0)
     spread = np.abs(target.y - np.median(target.y)).mean()
     covered = (low <= Y) & (high >= Y)

@@ -18,7 +18,7 @@ from botorch_empirical.models.modules import EmpiricalKernel, EmpiricalMean
 from botorch_empirical.ranked.calibration import HeldOut, noise_at
 from botorch_empirical.ranked.hypotheses import Hypotheses
 from botorch_empirical.ranked.kernel import Materns
-from botorch_empirical.ranked.model import WarpedGP
+from botorch_empirical.ranked.model import DETAIL, ROUGH_SHARE, WarpedGP
 from botorch_empirical.ranked.shapes import KNOTS, Maps, Shapes
 from botorch_empirical.ranked.warp import Warp, interpolate, softened
 from botorch_empirical.storage import storable
@@ -126,7 +126,9 @@ class RankedFamily:
                 shown, widening = 1.0, 1 + DOUBT / math.sqrt(n + 4)
             else:  # until it is seen, a task's level hides part of its scores
                 shown, widening = float(_shown(maps, warp).mean()), 1.0
-            modules, noise = self._blend(weights, shown, widening)
+            modules, noise = self._blend(
+                weights, shown, widening, Yvar is not None and n > 0
+            )
         return WarpedGP(X, Y, Yvar, modules, noise, (input_transform, warp))
 
     def _weigh(
@@ -154,7 +156,7 @@ class RankedFamily:
         return middle + (gains - middle) / (1 + noise).sqrt(), noise / (1 + noise)
 
     def _blend(
-        self, weights: Tensor, shown: float, widening: float
+        self, weights: Tensor, shown: float, widening: float, known: bool
     ) -> tuple[tuple[EmpiricalMean, EmpiricalKernel], Tensor]:
         """One GP with the moments of the hypotheses' mixture, and its noise weights."""
         _, trust, spread, variances, noise = self.hypotheses
@@ -166,7 +168,11 @@ class RankedFamily:
         variances, noise = scale * weights @ variances, weights @ noise
         variances[..., 0] += 1 - shown**2
         noise[..., 0] += math.log(scale)
-        kernels = self.kernels.with_variances(variances)
+        kernels = self.kernels
+        if known:  # known noise replaces the learned, but not the detail within that
+            kernels = Materns.sum(kernels, Materns.isotropic(self.points, DETAIL))
+            variances = torch.cat([variances, ROUGH_SHARE * noise[..., :1].exp()], -1)
+        kernels = kernels.with_variances(variances)
         basis = Basis(self.kernel, self.points, self.basis.factor)
         return (
             EmpiricalMean(basis, shown * factor * mean),

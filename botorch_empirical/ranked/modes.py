@@ -50,11 +50,20 @@ class ModeFinder:
 
     def structure(self) -> Tensor:
         """`K` log-odds that a task's scores hold at least a faint signal."""
-        layout, (mu, K) = self.layout.with_noise(1 - FAINT), self.layout.base
+        scores, (mu, K) = self.scores, self.layout.base
+        layout, noise = (
+            self.layout.with_noise(1 - FAINT),
+            torch.full_like(scores.y, 1 - FAINT),
+        )
+        if scores.Yvar is not None:
+            noise = noise.fmax(scores.Yvar[:, 0])
+            scores = replace(scores, Yvar=noise[:, None])
+            layout = build_layout(scores, ZeroMean(), self.kernel, 0.0, layout.Z)
         faint = layout.distances(Moments(mu, K * (FAINT / K.diagonal().mean())))
-        y, Yvar = self.scores.y, self.scores.Yvar
-        variance = torch.ones_like(y) if Yvar is None else Yvar[:, 0] + FAINT
-        white = torch.bincount(self.scores.task, y.square() / variance + variance.log())
+        variance = noise + FAINT
+        white = torch.bincount(
+            scores.task, scores.y.square() / variance + variance.log()
+        )
         return (white - faint.mahalanobis - faint.log_det) / 2
 
     def advance(self, estimate: Estimate, steps: int, use: Tensor) -> Estimate:

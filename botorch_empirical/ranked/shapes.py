@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributions import Normal
 from torch.special import ndtr, ndtri
 
 from botorch_empirical.ranked.scores import Ranking
@@ -26,6 +27,8 @@ SURVIVORS = 64
 SMOOTHING = 0.4  # in scores
 LEAST_SLOPE = 0.03  # lets a new task pass the plateaus and the best values of old ones
 GENERIC_SHARE = 0.2
+INHERITING = 7  # one map in this many keeps the scale of a past task
+JITTER = 0.7  # the share of the prior's widths by which those are moved
 TAIL = -2.5  # below this score and all observed ones, a map goes on straight
 
 
@@ -114,27 +117,37 @@ class Shapes:
     def propose(self, gains: Tensor) -> tuple[Maps, Tensor]:
         """Maps that suit `batch x n` gains, and their `batch x G` log-weights.
 
-        Each map gives the best gain and a poor one the scores that it has drawn. Its
-        weight is its prior density over the density of that draw. Where the gains
-        are all equal, a past task's scale stands in for the missing second one.
+        Each map gives the best gain the score that it has drawn. Most take their scale
+        from a second drawn score, for a poor gain; the rest take a past task's, which
+        is all there is if the gains are equal. A weight is the prior density over the
+        density of both kinds of draw together.
         """
         usual, u, v = self._draws
         if gains.shape[-1] == 0:
             return usual, gains.new_zeros(*gains.shape[:-1], CANDIDATES)
         best, poor = _anchors(gains)
-        tied = best == poor
-        top, gap = torch.where(tied, 6.5 * u - 3, 5 * u**0.7 - 1.5), 4 * v**1.5 + 0.02
+        tied = best - poor <= 1e-6 * best.abs().minimum(self.scales.median())
+        top = torch.where(tied, 6.5 * u - 3, 5 * u**0.7 - 1.5)
         unit = Maps(usual.shape, gains.new_zeros(()), gains.new_ones(()))
-        ends, log_slopes = unit.gains(torch.cat([top, top - gap.expand_as(top)], -1))
-        width = -ends.diff()
-        scale = torch.where(tied, usual.scale, (best - poor) / width)
+        ends, log_slopes = unit.gains(torch.cat([top, top - 4 * v**1.5 - 1e-3], -1))
+        inherits = tied | (torch.arange(CANDIDATES).to(u)[:, None] % INHERITING == 0)
+        scale = torch.where(inherits, usual.scale, (poor - best) / ends.diff())
         maps = Maps(usual.shape, best - scale * ends[..., :1], scale)
-        log_volume = torch.where(
-            tied,
-            log_slopes[..., :1] + (6.5 * scale).log(),
-            log_slopes.sum(-1, True) + (21 * v**0.5 / u**0.3 * scale / width).log(),
-        )
-        return maps, (self._log_prior(maps) + log_volume)[..., 0] - math.log(CANDIDATES)
+
+        score, log_slope = maps.scores(poor)
+        gap = (top - score - 1e-3) / 4
+        by_gap = log_slope.exp() * (best - poor) / (6 * gap ** (1 / 3))
+        by_gap = by_gap.where(((gap > 0) & (gap < 1)) | ~inherits, 0)
+        share = torch.where(tied, 1, 1 / INHERITING)
+        of_scale = (1 - share) * by_gap + share * self._scale_density(scale)
+        proposal = torch.where(tied, 1 / 6.5, u**0.3 / 3.5) * of_scale
+        log_volume = log_slopes[..., :1] + (scale / proposal / CANDIDATES).log()
+        return maps, (self._log_prior(maps) + log_volume)[..., 0]
+
+    def _scale_density(self, scale: Tensor) -> Tensor:
+        """The density with which `_draws` drew its log scales."""
+        drawn = Normal(self.scales.log(), JITTER * self._widths[1], validate_args=False)
+        return drawn.log_prob(scale.log()).exp().mean(-1, keepdim=True)
 
     @cached_property
     def _widths(self) -> tuple[Tensor, Tensor]:
@@ -166,8 +179,8 @@ class Shapes:
         task[own:] = index[own:] % len(self.levels)
         others = generic[(index[own:] - own) * len(generic) // (CANDIDATES - own)]
         of_level, of_scale = self._widths
-        level = self.levels[task] + 0.7 * of_level[task] * ndtri(draws[:, 2])
-        scale = self.scales[task] * (0.7 * of_scale * ndtri(draws[:, 3])).exp()
+        level = self.levels[task] + JITTER * of_level[task] * ndtri(draws[:, 2])
+        scale = self.scales[task] * (JITTER * of_scale * ndtri(draws[:, 3])).exp()
         shape = torch.cat([self.shapes[task[:own]], others])
         return Maps(shape, level[:, None], scale[:, None]), draws[:, :1], draws[:, 1:2]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -23,6 +24,7 @@ from botorch_empirical.workflow.prior import EmpiricalPrior, Family
 MAX_DIMENSIONS = 2000
 
 
+@torch.inference_mode(False)
 def fit_prior(
     history: Iterable[ExperimentDataset],
     bounds: Tensor | None = None,
@@ -47,6 +49,11 @@ def fit_prior(
         >>> round(X[model.posterior(X).mean.argmax()].item())
         7
     """
+    if not isinstance(maximize, bool | np.bool_ | None):
+        raise InputError(
+            f"maximize must be True or False, not {maximize!r}. For outputs of "
+            "different directions, negate some columns of Y."
+        )
     tasks = pack(history, several_outputs=True)
     named: dict[str, Any] = {}
     if isinstance(history, History):
@@ -63,19 +70,26 @@ def fit_prior(
         )
     seen = torch.stack([tasks.X.amin(0), tasks.X.amax(0)])
     bounds = seen if bounds is None else checked_bounds(bounds, seen)
-    low, high = bounds[0].minimum(seen[0]), bounds[1].maximum(seen[1])
-    high = high.where(high > low, low + low.abs().where(low != 0, 1))
-    tasks = replace(tasks, X=(tasks.X - low).div_(high - low))
+    extent = _extent(seen, bounds)
+    tasks = replace(tasks, X=(tasks.X - extent[0]).div_(extent.diff(dim=0)))
 
     maximize = maximize is None or bool(maximize)
     with tqdm(
         desc="Fitting", unit=" steps", delay=3, leave=False, disable=not progress
     ) as bar:
         family = _fit_family(tasks, maximize, seed, bar.update)
-    extent = torch.stack([low, high])
     return EmpiricalPrior(
         family, extent, bounds, maximize, len(tasks), len(tasks.X), **named
     )
+
+
+def _extent(seen: Tensor, bounds: Tensor) -> Tensor:
+    """The box around the history. Only where that has no width do the bounds count."""
+    low, high = seen
+    width = low.abs().where(low != 0, 1)
+    for wider in (bounds[1] - bounds[0], high - low):
+        width = wider.where(wider > 0, width)
+    return torch.stack([low, high.where(high > low, low + width)])
 
 
 def _fit_family(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from copy import deepcopy
 from dataclasses import dataclass
+from typing import Any
 
 from botorch.models import ModelListGP
 from botorch.models.transforms.input import InputTransform
@@ -13,6 +14,7 @@ from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.errors import InputError
 from botorch_empirical.models.checks import check_observations
 from botorch_empirical.ranked.family import RankedFamily
+from botorch_empirical.ranked.model import WarpedGP
 from botorch_empirical.storage import storable
 
 
@@ -23,6 +25,20 @@ def one_output(tasks: Tasks, output: int) -> Tasks:
         raise InputError(f"Column {output} of Y is NaN in every task.")
     Yvar = None if tasks.Yvar is None else tasks.Yvar[:, output, None]
     return Tasks(tasks.X, Y, Yvar, tasks.sizes).rows(~Y[:, 0].isnan())
+
+
+class OutputList(ModelListGP):
+    """A `ModelListGP` whose new observations go through its models' transforms."""
+
+    def condition_on_observations(
+        self, X: list[Tensor], Y: Tensor, **kwargs: Any
+    ) -> OutputList:
+        noise, models = kwargs.get("noise"), []
+        for j, (model, x) in enumerate(zip(self.models, X, strict=True)):
+            assert isinstance(model, WarpedGP)
+            known = None if noise is None else noise[..., j, None]
+            models.append(model.condition_on_observations(x, Y[..., j, None], known))
+        return OutputList(*models)
 
 
 @storable
@@ -54,4 +70,4 @@ class SeparateOutputs:
             variance = None if Yvar is None else Yvar[seen][..., j, None]
             data = X[seen], Y[seen][..., j, None], variance
             models.append(family.condition(*data, deepcopy(input_transform)))
-        return ModelListGP(*models)
+        return OutputList(*models)

@@ -75,6 +75,7 @@ class EmpiricalPrior(Storable):
         low, high = self.extent
         return AffineInputTransform(len(low), high - low, low.clone())
 
+    @torch.inference_mode(False)  # its tensors would stay in the caches
     def condition(
         self,
         train_X: Tensor | None = None,
@@ -101,8 +102,10 @@ class EmpiricalPrior(Storable):
             raise InputError(
                 f"train_X must be n x {d}, but its shape is {tuple(train_X.shape)}."
             )
+        train_X, train_Y = train_X.clone(), train_Y.clone()
         return self.family.condition(train_X, train_Y, train_Yvar, self.to_unit_cube())
 
+    @torch.inference_mode(False)
     def acquisition(
         self,
         train_X: Tensor | None = None,

@@ -21,6 +21,7 @@ RESTARTS = 8
 CHUNK = 2048
 
 
+@torch.inference_mode(False)
 def suggest(
     prior: EmpiricalPrior,
     train_X: Any = None,
@@ -90,7 +91,14 @@ def suggest(
         x for x in (candidates, train_X, bounds) if isinstance(x, Tensor) and len(x)
     ]
     keeps_dtype = given and (given[0] is candidates or given[0].is_floating_point())
-    return waiting[-q:].to(given[0]) if keeps_dtype else waiting[-q:]
+    chosen = waiting[-q:].to(given[0]) if keeps_dtype else waiting[-q:]
+    return chosen if pool is not None else _inside(chosen, box.to(chosen.device))
+
+
+def _inside(points: Tensor, box: Tensor) -> Tensor:
+    """Undoes a step out of the box that rounding to float32 has made."""
+    inward = points.nextafter(box.mean(0).to(points))
+    return points.where((box[0] <= points) & (points <= box[1]), inward)
 
 
 def _untried(pool: Tensor, taken: Tensor) -> Tensor:

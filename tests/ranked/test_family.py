@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from botorch_empirical import ExperimentDataset
+from botorch_empirical import ExperimentDataset, fit_prior
 from tests.bowls import bowl, bowl_prior, error_and_coverage, forecast
 
 
@@ -65,3 +65,20 @@ def test_many_observations_are_all_used():
     assert len(bowl_prior().condition(task.X, task.Y).train_targets) == 700
     middle = forecast(bowl_prior(), task, seen=600)[1]
     assert (middle - task.Y[600:]).abs().mean() < 0.2 * task.Y.std()
+
+
+@pytest.mark.parametrize("gap", [0, 1e-13, 1e-6, 1e-3])
+def test_a_near_tie_does_not_shrink_the_scale(gap):
+    task = bowl(100, 60)
+    task.Y[1] = task.Y[0] + gap
+    low, _, high = forecast(bowl_prior(), task, seen=2)
+    assert (high - low).mean() > task.Y.std()
+
+
+def test_known_noise_keeps_the_intervals_honest():
+    prior, covered = fit_prior([bowl(seed, 20, noise=0) for seed in range(5)]), []
+    for task in (bowl(seed, 60, noise=0) for seed in range(100, 110)):
+        Yvar = torch.full((20, 1), 1e-6).double()
+        low, _, high = forecast(prior, task, seen=20, train_Yvar=Yvar)
+        covered.append((low < task.Y[20:]) & (task.Y[20:] < high))
+    assert torch.cat(covered).double().mean() > 0.88

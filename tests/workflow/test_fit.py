@@ -138,6 +138,12 @@ def test_several_outputs_get_a_prior_each():
     prior, task = fit_prior([paired(t) for t in bowls()], BOX), paired(bowl(100))
     mean = prior.condition(task.X[:12], task.Y[:12]).posterior(task.X[12:]).mean
     assert ((mean - task.Y[12:]).abs().mean(0) < 0.3 * task.Y[12:].std(0)).all()
+    model = prior.condition(task.X[:4], task.Y[:4])
+    updated = model.condition_on_observations([task.X[4:12]] * 2, task.Y[4:12])
+    before, after = (
+        m.posterior(task.X[4:12]).variance.mean(0) for m in (model, updated)
+    )
+    assert (after < before / 2).all()
     for seen in (0, 12):  # the trade-off lies between the bowl's top and the right edge
         batch = suggest(prior, task.X[:seen], task.Y[:seen], q=2)
         assert (batch[:, 0] > 0.55).all()
@@ -161,3 +167,25 @@ def test_bad_bounds_are_explained(bounds, message):
 def test_too_many_columns_are_refused():
     with pytest.raises(InputError, match="limit is 2,000"):
         fit_prior([ExperimentDataset(torch.zeros(2, 2001), torch.zeros(2, 1))])
+
+
+def test_the_bounds_do_not_shape_the_prior():
+    wide = fit_prior(bowls(), 100 * BOX)
+    assert torch.equal(forecast(wide, bowl(100)), forecast(bowl_prior(), bowl(100)))
+
+
+def test_small_known_noise_costs_no_task():
+    history = [ExperimentDataset(t.X, t.Y, torch.full_like(t.Y, 1e-6)) for t in bowls()]
+    assert fit_prior(history).family.used == len(history)
+
+
+def test_a_direction_for_each_output_is_refused():
+    with pytest.raises(InputError, match="negate"):
+        fit_prior(bowls(), maximize=[False, False])
+
+
+def test_inference_mode_changes_nothing():
+    with torch.inference_mode():
+        task, prior = bowl(100, 4), fit_prior(bowls(), BOX)
+        x = suggest(prior, task.X, task.Y)
+    assert torch.equal(x, suggest(bowl_prior(), task.X, task.Y))
