@@ -41,7 +41,7 @@ MAX_TASKS = 2000
 MAX_POINTS = 640
 MAX_ROWS, MAX_TASK_ROWS = 2**15, 400  # with inducing points
 SUBSET_SIZE = 40
-TIE, HOPELESS = 0.002, 0.03  # losses of held-out log-likelihood per observation
+TIE = 0.002  # in held-out log-likelihood per observation
 NOISE_FLOOR = 1e-6  # as a share of the outcomes' variance
 
 
@@ -163,12 +163,12 @@ class Tuner:
         steps = self.options.num_em_iterations
         if self.shrinkage is not None or self.options.em_convergence_tol is None:
             return next(self._trials(folds, start, {steps}, variance))
-        best, top = pilot, pilot.score
+        best, top, previous = pilot, pilot.score, -math.inf
         checkpoints = {2**k for k in range(int(steps).bit_length())} - {2} | {steps}
         for trial in self._trials(folds, start, checkpoints, variance):
-            if trial.score < top - HOPELESS and trial.options.num_em_iterations > 1:
+            if trial.score < previous - TIE:  # overfitting has begun
                 break
-            top = max(top, trial.score)
+            top, previous = max(top, trial.score), trial.score
             best = trial if trial.score >= top - TIE else best
         return best
 

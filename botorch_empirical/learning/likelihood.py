@@ -21,12 +21,14 @@ from botorch_empirical.em.scaling import outcome_unit
 from botorch_empirical.em.search import Search
 from botorch_empirical.em.statistics import Layout
 from botorch_empirical.em.subsets import Subsets, subsets_at
-from botorch_empirical.em.tuning import HOPELESS, fold_masks
+from botorch_empirical.em.tuning import fold_masks
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import add_diagonal, interpolation_root, whiten
 from botorch_empirical.learning.base import SelfFittingMLL
 from botorch_empirical.learning.parameters import log_hyperprior, variables_of
 from botorch_empirical.models.em_gp import EMEmpiricalGaussianProcess
+
+TOLERATED_LOSS = 0.03  # of held-out log-likelihood per observation
 
 
 def observed_log_likelihoods(
@@ -104,7 +106,7 @@ class EMEmpiricalMarginalLogLikelihood(SelfFittingMLL):
             if guarded:
                 score = self._held_out_score()
                 best = max(best, score)
-                if score < best - HOPELESS:
+                if score < best - TOLERATED_LOSS:
                     yield torch.tensor(-math.inf)
                     return
             yield from self._terms()
