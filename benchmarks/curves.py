@@ -263,8 +263,9 @@ def speed(args: argparse.Namespace) -> None:
     print_row("Extrapolate 1000 curves in one call", f"{ours:.3f}", "")
     with suppress(ImportError):
         peer = importlib.import_module("botorch.models.empirical_gps")
+        utils = importlib.import_module("botorch.models.empirical_gps.utils")
         modules = ConstantMean().double(), ScaleKernel(MaternKernel()).double()
-        tasks = [peer.ExperimentDataset(task.X, task.Y) for task in history]
+        tasks = [utils.ExperimentDataset(task.X, task.Y) for task in history]
         em_prior = peer.pretrain_em_prior(tasks, *modules, 1e-2)
         condition = partial(
             peer.EMEmpiricalGaussianProcess.from_pretrained,

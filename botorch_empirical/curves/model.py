@@ -140,7 +140,9 @@ class CurveGP(PriorGP):
         gain = product(kernel.between(test, solved.train), solved.inverse_factor.mT)
         if not solved.prefixes:
             gain = gain * solved.seen.unsqueeze(-2)
-        location = mean + product(gain, solved.innovations.unsqueeze(-1)).squeeze(-1)
+        location = (
+            product(gain, solved.innovations.unsqueeze(-1)).squeeze(-1).add_(mean)
+        )
         variance = kernel.paired(test, test)
         # The small share of the prior variance covers the rounding in the difference.
         noise = torch.finfo(X.dtype).eps ** 0.75 * variance

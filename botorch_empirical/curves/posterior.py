@@ -53,13 +53,21 @@ class CurvePosterior(Posterior):
         )
         return StudentMixture(weights, location, scale * spread, dof)
 
-    @property
+    @cached_property
     def mean(self) -> Tensor:
-        return self.marginals.mean
+        return self._weighted(self.belief.weights, self.location)
 
     @property
     def variance(self) -> Tensor:
-        return self.marginals.variance
+        weights, scale, dof = self.belief
+        within = self._weighted(weights * scale * dof / (dof - 2), self.spread)
+        offsets = self.location - self.mean.flatten(-2).unsqueeze(-2)
+        return within + self._weighted(weights, offsets.square_())
+
+    def _weighted(self, weights: Tensor, values: Tensor) -> Tensor:
+        """The `batch x q x m` sums over components, without a `batch x C x N` copy."""
+        by_output = values.unflatten(-1, (-1, self._outputs))
+        return torch.einsum("...cm,...cqm->...qm", weights, by_output)
 
     def cdf(self, value: Tensor) -> Tensor:
         """The chance that each of the `batch x q x m` values is at most `value`."""

@@ -11,7 +11,7 @@ from botorch_empirical.curves.grid import Grid
 from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.em.points import distinct_rows
 
-MAX_TASKS = 5000  # more no longer improves the estimates
+MAX_TASKS = 2500  # bounds the time of a fit
 MAX_ROWS = 2_000_000
 LONGEST_KEPT = 100
 MAX_KNOTS = 128  # twice as many for complete curves, which need no imputation

@@ -180,7 +180,7 @@ def test_a_huge_history_is_sampled_but_keeps_its_longest_curves():
     sample = subsample(
         Tasks(STEPS[position], STEPS[position], None, sizes), torch.Generator()
     )
-    assert len(sample) <= 5100 and (sample.sizes == 20).sum() == 10
+    assert len(sample) <= 2600 and (sample.sizes == 20).sum() == 10
 
 
 def test_fit_prior_finds_curves_and_serves_them(tmp_path):
