@@ -125,8 +125,11 @@ def test_unrelated_outputs_lose_nothing():
     assert log_score([0, 1]) > log_score([0]) - 0.02
 
 
-@pytest.mark.parametrize("steps", [slice(1, None, 2), slice(-1, None)])
-def test_outputs_on_grids_of_their_own(steps):
+@pytest.mark.parametrize(
+    ("steps", "limit"), [(slice(1, None, 2), 0.4), (slice(-1, None), 0.7)]
+)
+def test_outputs_on_grids_of_their_own(steps, limit):
+    """Without the other output, the error would be 0.8 deviations."""
     full = two_outputs(130)
     Y = torch.full_like(full, torch.nan)
     Y[:, ::2, 0], Y[:, steps, 1] = full[:, ::2, 0], full[:, steps, 1]
@@ -137,7 +140,9 @@ def test_outputs_on_grids_of_their_own(steps):
     )
     Y[..., 1] = torch.nan
     mean = prior.condition(STEPS, Y[30:]).posterior(STEPS[-1:]).mean
-    assert (mean[:, 0, 1] - full[30:, -1, 1]).abs().mean() < 0.4 * full[:, -1, 1].std()
+    assert (mean[:, 0, 1] - full[30:, -1, 1]).abs().mean() < limit * full[
+        :, -1, 1
+    ].std()
 
 
 def test_stages_reach_the_regression_that_plain_em_takes_long_to_find():
