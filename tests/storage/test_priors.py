@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 from gpytorch.kernels import RBFKernel
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 from torch.testing import assert_close
 
-from botorch_empirical import EmpiricalPrior, EMPriorContainer, InputError
+from botorch_empirical import EmpiricalPrior, EMPriorContainer, InputError, LowRankPrior
 from botorch_empirical.em.pretrain import pretrain_em_prior
+from tests.bowls import bowl, bowl_prior, bowls, forecast
 from tests.models.factories import base_modules, em_prior, history, observations, points
 
 VERSION_1 = Path(__file__).with_name("em_prior_v1.safetensors")
@@ -51,3 +52,32 @@ def test_version_1_still_loads():
     posterior = model.posterior(torch.tensor([[0.25, 0.5]], dtype=torch.float64))
     actual = posterior.mean.item(), posterior.variance.item()
     assert_close(actual, (7.799691432, 0.035724363))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "expected"),
+    [
+        ("ranked", EmpiricalPrior, (3.417377, 31.109999)),
+        ("outputs", EmpiricalPrior, (3.417377, 31.109999)),
+        ("curves", EmpiricalPrior, (0.024668, 0.000208)),
+        ("low_rank", LowRankPrior, (0.035726, 0.000255)),
+    ],
+)
+def test_version_1_of_the_other_priors_still_loads(name, kind, expected):
+    path = VERSION_1.with_name(f"{name}_prior_v1.safetensors")
+    prior = kind.load(path)
+    X = getattr(prior, "bounds", torch.tensor([[0.0], [1.0]], dtype=torch.float64))
+    Y = X.new_ones(1, 2 if name == "outputs" else 1)
+    posterior = prior.condition(X[:1], Y).posterior(X[1:])
+    actual = posterior.mean[0, 0].item(), posterior.variance[0, 0].item()
+    assert_close(actual, expected, rtol=1e-4, atol=1e-6)
+    assert_close(load(prior.to_bytes()), load_file(path))
+
+
+def test_a_default_prior_reloads_exactly_and_without_its_outcomes(tmp_path):
+    bowl_prior().save(tmp_path / "prior")
+    loaded = EmpiricalPrior.load(tmp_path / "prior")
+    assert forecast(loaded, bowl(100)).equal(forecast(bowl_prior(), bowl(100)))
+    assert str(loaded) == str(bowl_prior())
+    stored = torch.cat([value.flatten() for value in load(loaded.to_bytes()).values()])
+    assert not torch.isin(torch.cat([task.Y for task in bowls()]), stored).any()
