@@ -30,7 +30,7 @@ def one_output(tasks: Tasks, output: int) -> Tasks:
 class OutputList(ModelListGP):
     """A `ModelListGP` whose new observations go through its models' transforms."""
 
-    def condition_on_observations(
+    def condition_on_observations(  # type: ignore[override]
         self, X: list[Tensor], Y: Tensor, **kwargs: Any
     ) -> OutputList:
         noise, models = kwargs.get("noise"), []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -145,7 +146,8 @@ def _best_in_box(
     )
     near = near + 0.1 * (starts[: len(near)] - 0.5)
     starts = _best_of(scaled, torch.cat([starts, near.clamp(0, 1)]), RESTARTS)
-    with torch.enable_grad():
+    # A line search that stalls has still found a good point, so users need no warning.
+    with torch.enable_grad(), warnings.catch_warnings(record=True):
         ends, _ = gen_candidates_scipy(
             starts[:, None], scaled, 0.0, 1.0, options={"maxiter": 40, "factr": 1e10}
         )
