@@ -179,8 +179,11 @@ def demo(
         save_history.write_bytes(MLP_TUNING.read_bytes())
         _say(f"Wrote {save_history}")
         return
+    import torch
+
     from botorch_empirical.examples.demo import run_demo
 
+    torch.set_num_threads(1)  # on a busy machine, idle threads slow it tenfold
     print(run_demo())
 
 
