@@ -55,6 +55,13 @@ def permutation(n: int, generator: torch.Generator, like: Tensor) -> Tensor:
     return torch.randperm(n, generator=generator).to(like.device)
 
 
+def sample_tasks(tasks: Tasks, count: int, generator: torch.Generator) -> Tasks:
+    """At most `count` of the tasks, drawn at random."""
+    if len(tasks) <= count:
+        return tasks
+    return tasks.select(permutation(len(tasks), generator, tasks.X) < count)
+
+
 def draw_subsets(
     tasks: Tasks, size: int, count: int, generator: torch.Generator
 ) -> Subsets:
@@ -62,8 +69,7 @@ def draw_subsets(
 
     Every task gives one set before any gives a second.
     """
-    if len(tasks) > count:
-        tasks = tasks.select(permutation(len(tasks), generator, tasks.X) < count)
+    tasks = sample_tasks(tasks, count, generator)
     N = len(tasks.X)
     shuffled = (tasks.task * N + permutation(N, generator, tasks.X)).argsort()
     parts = (tasks.sizes + size - 1) // size

@@ -31,6 +31,7 @@ from botorch_empirical.em.subsets import (
     Subsets,
     draw_subsets,
     permutation,
+    sample_tasks,
     thin_points,
     thin_rows,
 )
@@ -240,8 +241,7 @@ def _affordable(tasks: Tasks, on_grid: bool, generator: torch.Generator) -> Task
     most = MAX_TASKS
     if not on_grid:
         most = min(most, MAX_ROWS // min(MAX_TASK_ROWS, len(tasks.X) // len(tasks)))
-    if len(tasks) > most:
-        tasks = tasks.select(permutation(len(tasks), generator, tasks.X) < most)
+    tasks = sample_tasks(tasks, most, generator)
     if on_grid:
         return thin_rows(thin_points(tasks, MAX_POINTS), MAX_POINTS)
     return thin_rows(tasks, MAX_TASK_ROWS)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.em.container import Convergence
-from botorch_empirical.em.subsets import draw_rows, permutation, thin_rows
+from botorch_empirical.em.subsets import draw_rows, permutation, sample_tasks, thin_rows
 from botorch_empirical.learning.pooled import fit_pooled
 from botorch_empirical.ranked.calibration import (
     LEAST_NOISE,
@@ -51,10 +51,11 @@ def fit_ranked(
         tasks = ranked = tasks.select(usable) if usable.any() else tasks
     else:  # ranks within such short tasks say too little, so they share one scale
         ranked = replace(tasks, sizes=tasks.sizes.sum(0, keepdim=True))
-    if not Ranking(ranked).varies.all():
+    ranking = Ranking(ranked)
+    if not ranking.varies.all():
         return _uninformed(tasks, sign)
     shapes = Shapes.fit(Ranking(sample_tasks(ranked, MAX_SHAPES, generator)))
-    scores = _scores(tasks, Ranking(ranked))
+    scores = _scores(tasks, ranking)
     finder = _pooled(scores, generator)
     tick()
     log_odds = finder.structure()
@@ -82,13 +83,6 @@ def fit_ranked(
         replace(estimate.record, stopped_early=steps < EM_STEPS[-1]),
         held_out,
     )
-
-
-def sample_tasks(tasks: Tasks, count: int, generator: torch.Generator) -> Tasks:
-    """At most `count` of the tasks, drawn at random."""
-    if len(tasks) <= count:
-        return tasks
-    return tasks.select(permutation(len(tasks), generator, tasks.X) < count)
 
 
 def _scores(tasks: Tasks, ranking: Ranking) -> Tasks:

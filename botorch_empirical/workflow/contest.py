@@ -13,9 +13,9 @@ from botorch_empirical.curves.family import CurveFamily
 from botorch_empirical.curves.fit import fit_curves
 from botorch_empirical.curves.table import by_step
 from botorch_empirical.data.datasets import Tasks
-from botorch_empirical.em.subsets import permutation, thin_rows
+from botorch_empirical.em.subsets import permutation, sample_tasks, thin_rows
 from botorch_empirical.ranked.family import RankedFamily
-from botorch_empirical.ranked.fit import fit_ranked, sample_tasks
+from botorch_empirical.ranked.fit import fit_ranked
 
 TASKS, ROWS = 400, 64  # the sample on which the two families compete
 HELD_OUT = 48
