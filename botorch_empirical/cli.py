@@ -68,7 +68,7 @@ def fit(
     if bool(maximize) == bool(minimize):
         raise typer.BadParameter("give either --maximize COLUMN or --minimize COLUMN.")
     _check_output(output, history)
-    logging.getLogger("botorch_empirical.data").setLevel(logging.ERROR)  # shown below
+    logging.getLogger("botorch_empirical.data.history").setLevel("ERROR")  # shown below
     past = be.read_history(
         history,
         maximize=maximize,
@@ -107,16 +107,14 @@ def suggest(
     seed: Seed = 0,
 ) -> None:
     """Write the settings to try next, as CSV on standard output."""
-    from botorch_empirical.data.tables import to_csv
-    from botorch_empirical.workflow.named import suggest_named
+    from botorch_empirical.data.delimited import to_csv
+    from botorch_empirical.workflow.named import named_space, suggest_named
 
+    loaded = _load(prior)
+    space = named_space(loaded)
+    changes = [_changed(space, text) for text in bounds] if bounds else None
     rows = suggest_named(
-        _load(prior),
-        observed,
-        candidates=candidates,
-        bounds=dict(map(_range, bounds)) if bounds else None,
-        q=n,
-        seed=seed,
+        loaded, observed, candidates=candidates, bounds=changes, q=n, seed=seed
     )
     sys.stdout.buffer.write(to_csv(rows).encode())
 
@@ -176,7 +174,10 @@ def demo(
     from botorch_empirical.examples import MLP_TUNING
 
     if save_history is not None:
-        save_history.write_bytes(MLP_TUNING.read_bytes())
+        example = MLP_TUNING.read_bytes()
+        if save_history.is_file() and save_history.read_bytes() not in (example, b""):
+            raise typer.BadParameter(f"{save_history} exists. Choose another name.")
+        save_history.write_bytes(example)
         _say(f"Wrote {save_history}")
         return
     import torch
@@ -197,7 +198,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except typer.TyperException as error:
         problem, status = error.format_message(), 2
     except OSError as error:
-        problem, status = f"{error.filename}: {error.strerror}", 1
+        problem = (
+            f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        )
+        status = 1
     except ModuleNotFoundError as error:
         if error.name not in ("jinja2", "matplotlib"):
             raise
@@ -216,10 +220,14 @@ def _say(message: object) -> None:
 
 def _check_output(output: Path, inputs: list[Path]) -> None:
     """Fail before the work, not after it."""
+    from botorch_empirical.data.tables import READABLE, format_of
+
     if output.is_dir() or not output.parent.is_dir():
         raise typer.BadParameter(f"{output} is not a file in an existing folder.")
     if output.resolve() in [path.resolve() for path in inputs]:
         raise typer.BadParameter(f"the output would overwrite the input {output}.")
+    if output.exists() and format_of(output) in READABLE:  # as in: fit -o *.csv
+        raise typer.BadParameter(f"the output would overwrite the table {output}.")
 
 
 def _load(path: Path) -> "be.EmpiricalPrior":
@@ -240,6 +248,14 @@ def _range(text: str) -> tuple[str, list[Any]]:
     if not values:
         raise typer.BadParameter(f"write {text!r} as NAME=LOW:HIGH or NAME=A,B.")
     return name, [category(v) for v in values.split("," if "," in values else ":")]
+
+
+def _changed(space: "be.SearchSpace", text: str) -> "Parameter":
+    """A parameter under `--bounds`. Commas list the only values, even of a number."""
+    name, values = _range(text)
+    if "," not in text.partition("=")[2]:
+        return space.changed({name: values})[name]
+    return be.Categorical(name, tuple(values))
 
 
 def _parameter(text: str) -> "str | Parameter":

@@ -59,6 +59,12 @@ def test_candidates_and_bounds(cli):
     assert 2 <= float(rate) <= 3 and (depth, solver) == ("9", "x")
 
 
+def test_commas_list_the_only_values_of_a_number(cli):
+    out = cli("suggest good.prior -n 3 --bounds depth=2,8 --bounds rate=0.001,0.1,1")[1]
+    rows = pd.read_csv(io.StringIO(out))
+    assert set(rows.depth) <= {2, 8} and set(rows.rate) <= {0.001, 0.1, 1}
+
+
 def test_a_fresh_process_suggests_the_same(cli):
     line = "suggest good.prior --observed new.csv -n 2"
     command = [sys.executable, "-m", "botorch_empirical", *line.split()]
@@ -113,6 +119,8 @@ def test_the_demo_shows_both_methods_on_every_data_set(cli, monkeypatch, tmp_pat
         ("fit typo.csv --minimize loss -o p", "no file typo.csv"),
         ("fit past.csv --minimize loss -o nowhere/p", "existing folder"),
         ("fit past.csv --minimize loss -o past.csv", "overwrite the input"),
+        ("fit --minimize loss -o new.csv past.csv", "overwrite the table new.csv"),
+        ("demo --save-history past.csv", "past.csv exists"),
         ("fit past.csv --minimize loss -o p --param rate=a:b", "NAME=LOW:HIGH"),
         ("suggest typo", "no file typo"),
         ("suggest past.csv", "not a saved prior"),

@@ -7,9 +7,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from os import PathLike
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,14 +15,11 @@ import torch
 
 from botorch_empirical.data.cells import (
     PARAMETER_PREFIX,
-    category,
-    find_column,
     key,
     listing,
     numbers,
     refuse_cells,
     require_column,
-    tidy,
 )
 from botorch_empirical.data.datasets import ExperimentDataset
 from botorch_empirical.data.inference import (
@@ -37,15 +32,14 @@ from botorch_empirical.data.runs import (
     FINISHED,
     measured_columns,
     read_outcomes,
-    status_columns,
+    statuses,
 )
+from botorch_empirical.data.sources import Sources, join_sources
 from botorch_empirical.data.space import SearchSpace
-from botorch_empirical.data.tables import SUFFIXES, Table, located, read_table
 from botorch_empirical.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-Sources: TypeAlias = Table | Sequence[Table] | Mapping[str, Table]
 _TASK_LIKE = {"dataset", "study", "study_name", "task_name", "task_id", "campaign"}
 
 
@@ -93,8 +87,7 @@ class History(Sequence[ExperimentDataset]):
             textwrap.indent(repr(self.space), "  "),
         ]
         if self.left_out:
-            counts = (f"{n} {reason}" for reason, n in self.left_out.items())
-            lines.append(f"Rows left out: {', '.join(counts)}")
+            lines.append(f"Rows left out: {_counted(self.left_out)}")
         if self.ignored:
             lines.append("Columns left out:")
         for reason in dict.fromkeys(self.ignored.values()):
@@ -146,34 +139,42 @@ def read_history(
             "Name the outcome's column with either maximize= or minimize=, "
             "such as minimize='loss'."
         )
-    table, tasks = _join(_named_tables(source), task, outcome_names(outcome))
+    table, tasks = join_sources(source, task, outcome_names(outcome))
     outcomes = [require_column(table, name) for name in outcome_names(outcome)]
     Y, fate = read_outcomes(table, outcomes)
     fate[pd.isna(tasks)] = "without a task"
-    unused = [*outcomes, *status_columns(table)]
+    unused = [*outcomes, *statuses(table, outcomes)]
     unused += [require_column(table, name) for name in outcome_names(ignore)]
     rows = _finished(fate)
     measured = measured_columns(table, rows, outcomes[0])
     table = table.drop(columns=unused)[rows]
 
+    groups, names = pd.factorize(tasks[rows])
+    pooled = _task_like(table) if len(names) == 1 else None
     ignored: dict[str, str] = {}
     if parameters is None:
-        _refuse_unnamed_task(table, tasks[rows])
-        groups = pd.factorize(tasks[rows])[0]
+        if pooled:
+            raise InputError(
+                f"Column {pooled!r} seems to name the tasks. Give it as the task "
+                "column (--task), or name the parameters (--param)."
+            )
         reasons = choose_columns(table, groups, Y[rows, 0], measured)
         ignored = {name: why for name, why in reasons.items() if why}
         chosen = [name for name in reasons if name not in ignored]
         _announce(chosen, ignored)
         parameters = [name.removeprefix("params_") for name in chosen]
-    space, table = _build_space(table, parameters)
+    space, columns = _build_space(table, parameters)
+    if pooled and pooled not in space.names:
+        logger.warning(
+            "All rows are one task. If %r names several, say so (--task).", pooled
+        )
 
-    gaps = _gaps(space, table, tasks[rows])
-    fate[rows] = gaps
+    fate[rows] = gaps = _gaps(space, columns, groups, names)
     rows = _finished(fate)
     task_of_row, names = pd.factorize(tasks[rows])
     order = torch.from_numpy(task_of_row.argsort(kind="stable"))
     sizes = np.bincount(task_of_row).tolist()
-    Xs = space.encode(table[gaps == FINISHED])[order].split(sizes)
+    Xs = space.encode(columns[gaps == FINISHED])[order].split(sizes)
     Ys = torch.from_numpy(Y[rows])[order].split(sizes)
     return History(
         datasets=tuple(map(ExperimentDataset, Xs, Ys)),
@@ -186,85 +187,17 @@ def read_history(
     )
 
 
-def _named_tables(source: Any) -> dict[str, pd.DataFrame]:
-    if isinstance(source, Mapping):
-        return {str(name): read_table(table) for name, table in source.items()}
-    several = isinstance(source, Iterable) and not isinstance(
-        source, str | pd.DataFrame
-    )
-    listed = list(source) if several else [source]
-    if listed and isinstance(listed[0], Mapping):
-        listed = [listed]
-    tables: dict[str, pd.DataFrame] = {}
-    for item in listed:
-        if not isinstance(item, str | PathLike):
-            tables[f"table {len(tables)}"] = read_table(item)
-            continue
-        for path in _files(Path(item)):
-            name = str(path) if path.stem in tables else path.stem
-            tables[name] = read_table(path)
-    return tables
-
-
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    visible = (file for file in sorted(path.iterdir()) if file.name[0] not in ".~")
-    return [file for file in visible if SUFFIXES & set(map(str.lower, file.suffixes))]
-
-
-def _join(
-    tables: dict[str, pd.DataFrame], task: str | None, outcomes: list[str]
-) -> tuple[pd.DataFrame, np.ndarray]:
-    """All rows in one table, with columns matched by name, and each row's task."""
-    parts, tasks = [], []
-    spelling: dict[str, str] = {}
-    for name, table in tables.items():
-        if table.empty:
-            continue
-        if task is not None and task in table.index.names:
-            table = table.reset_index()
-        table = located(table, name)
-        source = table.index[0][0] if len(tables) > 1 else "The table"
-        for outcome in outcomes:
-            require_column(table, outcome, source)
-        column = find_column(table, "task")
-        if task is not None:
-            column = require_column(table, task, source)
-        if column is None:
-            tasks.append(np.full(len(table), name, dtype=object))
-        else:
-            tasks.append(_task_names(table[column]))
-            table = table.drop(columns=column)
-        if len(set(map(key, table))) == table.shape[1]:
-            table = table.rename(columns=lambda c: spelling.setdefault(key(c), c))
-        parts.append(table)
-    if not parts:
-        raise InputError("The history has no rows.")
-    return pd.concat(parts), np.concatenate(tasks)
-
-
-def _task_names(cells: pd.Series) -> np.ndarray:
-    which, values = pd.factorize(cells)
-    names = [tidy(v) if isinstance(v, str) else str(category(v)) for v in values]
-    return np.array([*(name or None for name in names), None], dtype=object)[which]
-
-
 def _finished(fate: np.ndarray) -> np.ndarray:
     rows = fate == FINISHED
     if not rows.any():
-        counts = ", ".join(f"{n} {why}" for why, n in Counter(fate).items())
-        raise InputError(f"The history has no finished run: {counts}.")
+        raise InputError(f"The history has no finished run: {_counted(Counter(fate))}.")
     return rows
 
 
-def _refuse_unnamed_task(table: pd.DataFrame, tasks: np.ndarray) -> None:
-    for name in table if len(set(tasks)) == 1 else []:
-        if key(name) in _TASK_LIKE and table[name].nunique() > 1:
-            raise InputError(
-                f"Column {name!r} seems to name the tasks. Give it as the task column "
-                "(--task), or name the parameters (--param)."
-            )
+def _task_like(table: pd.DataFrame) -> str | None:
+    """A column that seems to name several tasks."""
+    named = (name for name in table if key(name) in _TASK_LIKE)
+    return next((name for name in named if table[name].nunique() > 1), None)
 
 
 def _announce(chosen: list[str], ignored: dict[str, str]) -> None:
@@ -273,7 +206,10 @@ def _announce(chosen: list[str], ignored: dict[str, str]) -> None:
         raise InputError(
             f"No column looks like a parameter ({reasons}). Name them (--param)."
         )
-    if not PARAMETER_PREFIX.match(chosen[0]):
+    if PARAMETER_PREFIX.match(chosen[0]):
+        if records := [name for name, why in ignored.items() if why == "bookkeeping"]:
+            logger.warning("Left out %s as bookkeeping.", listing(records))
+    else:
         logger.warning(
             "Inferred the parameters %s%s. Print the history for details.",
             listing(chosen, 30),
@@ -312,18 +248,27 @@ def _build_space(
     return SearchSpace(built), table
 
 
-def _gaps(space: SearchSpace, table: pd.DataFrame, tasks: np.ndarray) -> np.ndarray:
+def _gaps(
+    space: SearchSpace, table: pd.DataFrame, task: np.ndarray, names: np.ndarray
+) -> np.ndarray:
     """Each row's fate, given its empty cells. A task may not lack a parameter."""
     fate = np.full(len(table), FINISHED, dtype=object)
-    blank = table.isna().all(axis=1).to_numpy() & (len(space) > 1)
+    filled = table.notna().any(axis=1).to_numpy() | (len(space) == 1)
     for p in space:
         missing = space.missing(p, table)
-        lacking = pd.Series(missing[~blank]).groupby(tasks[~blank]).all()
-        if lacking.any():
+        if not missing.any():
+            continue
+        if lacking := [*names[np.setdiff1d(task[filled], task[filled & ~missing])]]:
             raise InputError(
-                f"Parameter {p.name!r} is missing from task "
-                f"{listing(lacking.index[lacking])}. Fill in the value that was used "
-                "there, or leave out the parameter (--ignore) or the task."
+                f"Parameter {p.name!r} is missing from task {listing(lacking)}. Fill "
+                "in the value that was used there, or leave out the parameter "
+                "(--ignore) or the task."
             )
         fate[missing & (fate == FINISHED)] = f"without {p.name}"
+    if (lost := fate[fate != FINISHED]).size:
+        logger.warning("Left out finished runs: %s.", _counted(Counter(lost)))
     return fate
+
+
+def _counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{n} {reason}" for reason, n in counts.items())

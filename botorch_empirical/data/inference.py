@@ -23,14 +23,17 @@ from botorch_empirical.data.parameters import Categorical, Float, Integer, Param
 from botorch_empirical.errors import InputError
 
 FEW_LEVELS = 12  # a column with no more distinct values than this may be a design
+ENOUGH_ROWS = 20_000  # for a correlation
 _RECORD = re.compile(
-    r"(.* )?(id|idx|uuid|index|seed|rank|date|datetime|timestamp|notes?|comments?|url"
-    r"|path|host|hostname|user|operator|author|commit|tags?|created|updated|started)"
-    r"( at| on| by)?|(date|datetime|timestamp|unnamed|rank|user attrs|system attrs) .*"
+    r"(.* )?(id|idx|uuid|seed|date|datetime|timestamp|notes?|comments?|url|host"
+    r"|hostname|user|author|commit|tags?|created|updated|started)( at| on| by)?"
+    r"|(date|datetime|timestamp|unnamed|rank|user attrs|system attrs) .*"
     r"|((trial|run|row|exp|experiment|sample|entry|job|arm) ?)?(number|no|nr|num|name)?"
     r"|iter|iteration|rep|replicate|fold|plate|well|col|column|description|version"
+    r"|((final|overall|local|global) )?rank|((lab|run) )?operator"
     r"|generation (node|method)|status reason|fail reason"
 )
+_POINTER = re.compile(r"(.* )?(index|path)")  # but a drop_path of 0.1 is a setting
 _RESULT = re.compile(
     r"\b(metrics?|loss|acc|accuracy|error|err|score|auc|auroc|f1|r2|rmse|mse|mae|mape"
     r"|crps|nll|logloss|entropy|perplexity|ppl|bleu|precision|recall|reward|regret"
@@ -41,8 +44,9 @@ _DURATION = re.compile(
     r"\b(time|runtime|walltime|duration|elapsed|seconds|secs?|minutes|hours|ms)\b"
 )
 _SETTING = re.compile(
-    r"^(max|min|n|num) |\b(weight|coef|decay|scale|size|fraction|threshold|limit"
-    r"|penalty|steps|residence|reaction|fn|function)\b"
+    r"^(n|num) |^(max|min) (?!(val|valid|validation|test|train|loss|acc|accuracy)\b)"
+    r"|\b(weight|coeff?|coefficient|factor|decay|scale|size|fraction|threshold|limit"
+    r"|penalty|steps|residence|reaction|fn|function|(init|noise) std)\b"
 )
 _DATE_OR_TIME = r".*\d:\d\d.*|\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ]\w+[-/. ]\d{2,4}"
 _ASK = "Name the parameters (--param), or the columns to ignore (--ignore)."
@@ -53,6 +57,7 @@ class _Column:
 
     Attributes:
         values: The cells as numbers, or NaN.
+        numeric: Whether most of the filled cells are numbers.
         levels: An integer for each distinct cell, and -1 for an empty one.
     """
 
@@ -60,7 +65,9 @@ class _Column:
         self.name, self.cells = str(cells.name), cells.reset_index(drop=True)
         self.values = numbers(self.cells)
         self.numeric = 2 * self.values.count() > cells.count()
-        self.levels = pd.factorize(cells)[0]
+        self.whole = (self.values == self.values.round()).all()
+        all_numbers = self.values.count() == cells.count()
+        self.levels = pd.factorize(self.values if all_numbers else cells)[0]
         self.distinct = self.levels.max() + 1
         self.constant = np.ptp(self.levels) == 0
 
@@ -76,13 +83,10 @@ def choose_columns(
         y: Each row's outcome.
         measured: Columns that are known to be results.
     """
-    marked = [name for name in table if PARAMETER_PREFIX.match(name)]
-    marked = [name for name in marked if not _RECORD.fullmatch(_words(name))]
-    if marked:
+    marked = {n: _Column(table[n]) for n in table if PARAMETER_PREFIX.match(n)}
+    if not all(map(_is_record, marked.values())):
         unused = dict.fromkeys(table, "not marked as parameters")
-        return unused | {
-            n: "constant" if _Column(table[n]).constant else None for n in marked
-        }
+        return unused | {name: _no_setting(column) for name, column in marked.items()}
     columns = {name: _Column(table[name]) for name in table}
     reasons = {name: _reason(column, task) for name, column in columns.items()}
     reasons |= {name: reasons[name] or "other metrics" for name in measured & {*table}}
@@ -166,18 +170,30 @@ def _words(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
 
 
-def _reason(column: _Column, task: np.ndarray) -> str | None:
-    """Why a column is no parameter, judged alone."""
-    words, filled = _words(column.name), column.cells.dropna()
+def _is_record(column: _Column) -> bool:
+    words = _words(column.name)
+    pointer = _POINTER.fullmatch(words) and not (column.values % 1 > 0).any()
+    return bool(pointer or _RECORD.fullmatch(words))
+
+
+def _no_setting(column: _Column) -> str | None:
+    """Why a column is no parameter, even if it is marked as one."""
     if column.constant:
         return "constant"
-    if _RECORD.fullmatch(words):
-        return "bookkeeping"
+    return "bookkeeping" if _is_record(column) else None
+
+
+def _reason(column: _Column, task: np.ndarray) -> str | None:
+    """Why a column is no parameter, judged alone."""
+    if reason := _no_setting(column):
+        return reason
+    words, filled = _words(column.name), column.cells.dropna()
     dated = filled.head(100).astype(str).str.fullmatch(_DATE_OR_TIME).mean() > 0.5
     if filled.dtype.kind in "mM" or (dated and not column.numeric):
         return "dates or durations"
-    per_task = pd.Series(column.levels).groupby(task)
-    if per_task.size().max() > 1 and per_task.nunique().max() == 1:
+    one_level = np.empty(task.max() + 1, dtype=int)
+    one_level[task] = column.levels
+    if len(one_level) < len(task) and (one_level[task] == column.levels).all():
         return "constant within each task"
     timed, measured = _DURATION.search(words), column.numeric and _RESULT.search(words)
     if (timed or measured) and not _SETTING.search(words):
@@ -195,8 +211,7 @@ def _reason(column: _Column, task: np.ndarray) -> str | None:
 def _redundant(column: _Column, others: list[_Column], task: np.ndarray) -> str | None:
     """Why a column adds nothing to the others."""
     values = column.values
-    steps = values.groupby(task).diff().dropna()
-    if (values % 1 == 0).all() and len(steps) > 4:
+    if column.whole and len(steps := values.groupby(task).diff().dropna()) > 4:
         rising = (steps > 0).all() and steps.median() == 1
         if rising or (values.is_unique and np.ptp(values) < 1.25 * len(values)):
             return "row numbers"
@@ -216,8 +231,9 @@ def _sign_of_a_result(
     values = column.values
     if not column.numeric or column.distinct <= max(FEW_LEVELS, len(values) / 2):
         return None
-    ranks = pd.DataFrame({"x": values, "y": y}).groupby(task).rank(pct=True)
-    if abs(ranks.corr().iloc[0, 1]) > 0.97:
+    rows = task.argsort(kind="stable")[:ENOUGH_ROWS]
+    pairs = pd.DataFrame({"x": values.to_numpy()[rows], "y": y[rows]})
+    if abs(pairs.groupby(task[rows]).rank(pct=True).corr().iloc[0, 1]) > 0.97:
         return "it rises and falls with the outcome"
     finest = max(other.distinct for other in others)
     if FEW_LEVELS < finest < column.distinct / 1.9:

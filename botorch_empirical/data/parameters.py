@@ -89,14 +89,17 @@ class Float(_Named):
         """The valid values nearest to `n x 1` encoded ones."""
         return self._nearest(np.exp(X[:, 0]) if self.log else X[:, 0])
 
+    def restore(self, X: np.ndarray) -> np.ndarray:
+        """The inverse of `encode`, whatever the bounds."""
+        values = np.exp(X[:, 0]) if self.log else X[:, 0]
+        return _rounded(values, values, 13)
+
     def quantile(self, u: np.ndarray) -> np.ndarray:
         """Valid values, spread evenly on the parameter's scale for `u` in [0, 1]."""
         low, high = self._span()
         values = low + u * (high - low)
         values = np.exp(values) if self.log else values
-        if (
-            self.step is None
-        ):  # no more digits than matter, so that people can type them
+        if self.step is None:  # no more digits than matter, so people can type them
             reach = (high - low) * (values if self.log else 1)
             values = _rounded(values, reach, digits=4)
         return self._nearest(np.select([u <= 0, u >= 1], [self.low, self.high], values))
@@ -216,6 +219,11 @@ class Categorical(_Named):
     def decode(self, X: np.ndarray) -> np.ndarray:
         """The choice with the largest of the `n x k` columns."""
         return self.levels()[X.argmax(-1)]
+
+    def restore(self, X: np.ndarray) -> np.ndarray:
+        """The inverse of `encode`. It gives None for an unseen category."""
+        one_hot = (X.max(-1) == 1) & (X.sum(-1) == 1)
+        return np.where(one_hot, self.decode(X), np.array(None))
 
     def quantile(self, u: np.ndarray) -> np.ndarray:
         """Choices, each taking an equal share of `u` in [0, 1]."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,15 +24,26 @@ _OTHER_WORDS = {
 _FATES = dict.fromkeys(_FINISHED_WORDS.split(), FINISHED) | {
     word: fate for fate, words in _OTHER_WORDS.items() for word in words.split()
 }
+# Columns of yes and no. One called "success" or "pruned" may be a metric or a setting.
+_FLAGS = dict.fromkeys(["failed", "crashed", "diverged"], {True: "failed"})
+_FLAGS |= dict.fromkeys(["completed", "finished"], {False: "unfinished"})
+_TRUTHS = dict.fromkeys(["true", "yes", "1"], True)
+_TRUTHS |= dict.fromkeys(["false", "no", "0"], False)
 
 
-def status_columns(table: pd.DataFrame) -> list[str]:
-    """The columns that say how runs ended. A `state` of "solid" is not one."""
-    return [
-        name
-        for name in table.columns
-        if key(name) in _STATUS_NAMES and _words(table[name]).isin(_FATES).any()
-    ]
+def statuses(table: pd.DataFrame, outcomes: Sequence[str]) -> dict[str, pd.Series]:
+    """What each column that says how runs ended says of each run, if anything."""
+    found = {}
+    for name in table.columns.drop(list(outcomes)):
+        if key(name) in _STATUS_NAMES:
+            words = _words(table[name])
+            if words.isin(_FATES).any():  # a state of "solid" is a setting
+                found[name] = words.map(_FATES).fillna("with status " + words)
+        elif flag := _FLAGS.get(key(name).removeprefix("is_")):
+            truths = _words(table[name]).map(_TRUTHS)
+            if truths.count() == table[name].count():
+                found[name] = truths.map(flag)
+    return found
 
 
 def read_outcomes(
@@ -39,13 +51,14 @@ def read_outcomes(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `n x m` outcomes, and each row's fate: `FINISHED`, or why it has no value."""
     fate = np.full(len(table), FINISHED, dtype=object)
-    for name in status_columns(table):
-        words = _words(table[name])
-        said = words.map(_FATES).fillna("with status " + words).fillna(FINISHED)
-        fate = np.where(fate == FINISHED, said.to_numpy(dtype=object), fate)
+    outcomes = [require_column(table, name) for name in outcomes]
+    for said in statuses(table, outcomes).values():
+        fate = np.where(
+            fate == FINISHED, said.to_numpy(object, na_value=FINISHED), fate
+        )
     columns = []
     for name in outcomes:
-        cells = table[require_column(table, name)]
+        cells = table[name]
         values = numbers(cells).to_numpy()
         # A word such as "failed" marks a missing value; "0.8.1" is a slip.
         words = cells[np.isnan(values) & (fate == FINISHED)].astype("string")
@@ -87,7 +100,8 @@ def _ax_metrics(table: pd.DataFrame, outcome: str) -> list[str]:
 
 
 def _words(cells: pd.Series) -> pd.Series:
-    """`TrialState.COMPLETE` and `Complete` alike as `complete`."""
+    """`TrialState.COMPLETE` and `Complete` alike as `complete`, and `1.0` as `1`."""
     text = cells.astype("string")
-    words = {c: key(c).rstrip(".").split(".")[-1] for c in text.dropna().unique()}
+    cut = re.compile(r"^\D*\.(?=\D)|\.0?$")
+    words = {cell: cut.sub("", key(cell)) for cell in text.dropna().unique()}
     return text.map(words).astype("string")

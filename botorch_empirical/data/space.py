@@ -45,9 +45,15 @@ class SearchSpace:
         if len(set(self.names)) < len(self):
             raise InputError(f"Parameter names repeat: {listing(self.names, 30)}.")
         for p in self:
-            if p.when and (len(p.when) < 2 or self[p.when[0]] is p):
+            chain = [p]
+            while (
+                (when := chain[-1].when) and len(when) > 1 and len(chain) <= len(self)
+            ):
+                chain.append(self[when[0]])
+            if when:
                 raise InputError(
-                    f"The condition of {p.name!r} must be (other parameter, *values)."
+                    f"The condition of {chain[-1].name!r} must be (other parameter, "
+                    "*values), and may not lead back to it."
                 )
 
     def __iter__(self) -> Iterator[Parameter]:
@@ -117,6 +123,14 @@ class SearchSpace:
         values, columns = X.detach().cpu().double().numpy(), self.columns
         return self._table([p.decode(values[:, columns[p.name]]) for p in self])
 
+    def recode(self, X: Tensor, other: SearchSpace) -> Tensor:
+        """This space's `n x d` inputs, as another space encodes the same rows."""
+        if other == self:
+            return X
+        values, columns = X.cpu().numpy(), self.columns
+        rows = self._table([p.restore(values[:, columns[p.name]]) for p in self])
+        return other.encode(rows).to(X)
+
     def quantile(self, U: np.ndarray) -> pd.DataFrame:
         """Valid named rows for `n x len(self)` points of the unit cube."""
         return self._table([p.quantile(u) for p, u in zip(self, U.T, strict=True)])
@@ -138,7 +152,8 @@ class SearchSpace:
         if not parameter.when:
             return np.ones(len(table), dtype=bool)
         parent, *choices = parameter.when
-        return Categorical(parent, tuple(choices)).codes(table[self[parent].name]) >= 0
+        codes = Categorical(parent, tuple(choices)).codes(table[self[parent].name])
+        return (codes >= 0) & self.applies(self[parent], table)
 
     def missing(self, parameter: Parameter, table: pd.DataFrame) -> np.ndarray:
         """The rows that need a value for a parameter, but have none."""

@@ -180,3 +180,64 @@ def test_several_outcomes(runs):
 def test_mistakes_are_named(runs, change, options, message):
     with pytest.raises(InputError, match=message):
         read_history(runs.assign(**change), **{"minimize": "loss"} | options)
+
+
+@pytest.mark.parametrize("prefix", ["", "params_"])
+@pytest.mark.parametrize(
+    "column, name",
+    [("depth", "lora_rank"), ("dropout", "drop_path"), ("solver", "mutation_operator")]
+    + [("dropout", "entropy_coeff"), ("dropout", "init_std")],
+)
+def test_settings_are_not_taken_for_records(runs, prefix, column, name):
+    table = runs.set_index(["task", "loss"]).rename(columns={column: name})
+    history = read_history(table.add_prefix(prefix).reset_index(), minimize="loss")
+    assert name in history.space.names and not history.ignored
+
+
+def test_the_best_value_of_a_metric_is_no_parameter(runs):
+    table = runs.assign(max_val_acc=np.sin(runs.index), max_depth=runs.index % 7)
+    assert list(read_history(table, minimize="loss").ignored) == ["max_val_acc"]
+
+
+def test_names_that_differ_in_case_are_two_parameters(runs):
+    table = runs.rename(columns={"dropout": "params_K", "depth": "params_k"})
+    assert read_history(table, minimize="loss").space.names == ["K", "k"]
+
+
+@pytest.mark.parametrize(
+    "name, words",
+    [
+        ("failed", [True, False]),
+        ("is_diverged", [1.0, 0.0]),
+        ("Finished", ["no", "Yes"]),
+    ],
+)
+def test_a_column_of_yes_and_no_can_mark_failed_runs(runs, name, words):
+    table = runs.assign(**{name: np.repeat(words, [5, N - 5])})
+    history = read_history(table, minimize="loss")
+    assert_same(history, read_history(runs[5:], minimize="loss"))
+
+
+def test_tasks_in_the_index_are_not_pooled(runs):
+    history = read_history(runs.set_index("task"), minimize="loss")
+    assert_same(history, read_history(runs, minimize="loss"))
+
+
+def test_a_folder_gives_each_table_once(runs, tmp_path, caplog):
+    with pytest.raises(InputError, match="holds no CSV"):
+        read_history(tmp_path, minimize="loss")
+    for name in "past.db.csv", "past.db.csv.bak", "more.xlsx":
+        runs.to_csv(tmp_path / name, index=False)
+    history = read_history([tmp_path, tmp_path / "past.db.csv"], minimize="loss")
+    assert_same(history, read_history(runs, minimize="loss"))
+    assert "Skipped 'more.xlsx'" in caplog.text
+
+
+def test_what_is_lost_or_pooled_is_logged(runs, caplog):
+    runs.loc[[3, 4], "rate"] = np.nan
+    table = runs.rename(columns={"task": "dataset"})
+    read_history(table, minimize="loss", parameters=["rate"])
+    assert "2 without rate" in caplog.text and "If 'dataset' names" in caplog.text
+    marked = runs.assign(params_x=runs.dropout, params_seed=runs.depth)
+    read_history(marked, minimize="loss")
+    assert "'params_seed' as bookkeeping" in caplog.text

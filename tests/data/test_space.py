@@ -101,3 +101,20 @@ def test_categories_match_however_a_file_spells_them():
 def test_mistakes_are_named(action, message):
     with pytest.raises(InputError, match=message):
         action()
+
+
+def test_a_nested_condition_holds_in_any_order():
+    space = SearchSpace(
+        [
+            Float("amount", 0, 1, when=("nesterov", True)),
+            Categorical("nesterov", [True, False], when=("solver", "sgd")),
+            Categorical("solver", ["sgd", "adam"]),
+        ]
+    )
+    rows = space.quantile(np.random.default_rng(0).random((40, 3)))
+    applies = (rows.solver == "sgd") & rows.nesterov.isin([True])
+    assert applies.any() and rows.amount.notna().equals(applies)
+    with pytest.raises(InputError, match="lead back"):
+        SearchSpace(
+            [Integer("a", 0, 1, when=("b", 1)), Integer("b", 0, 1, when=("a", 1))]
+        )

@@ -1,12 +1,16 @@
+import csv
 import gzip
 import zipfile
 
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from botorch_empirical import InputError
 from botorch_empirical.data.cells import numbers
-from botorch_empirical.data.tables import read_table, to_csv
+from botorch_empirical.data.delimited import to_csv
+from botorch_empirical.data.tables import read_table
 
 CLEAN = "solver,rate,loss\nsgd,0.5,1250.5\nadam,0.001,-2\nl bfgs,0.25,\n"
 SAVED_AS = {
@@ -29,6 +33,10 @@ SAVED_AS = {
     "spaces": CLEAN.replace(",", " , "),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "repeated header": CLEAN.replace("adam", "solver,rate,loss\nadam"),
+    "appended without the outcome": CLEAN.replace("adam", "solver,rate\nadam"),
+    "header as a comment": "# " + CLEAN,
+    "all quoted": '"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1],
+    "no last line break": CLEAN.rstrip(",\n"),
     "totals": CLEAN + "Total,0.751,1248.5\n",
     "typographic minus": CLEAN.replace("-", "−"),
     "marked missing": CLEAN.replace("0.25,", "0.25,N/A"),
@@ -75,6 +83,8 @@ def test_words_that_only_look_like_missing_values_are_kept(tmp_path):
     [
         ("a.csv", b"x;y\n1,250;2\n", "'1,250'.*line 2.*decimals or thousands"),
         ("a.csv", b"x,y\n1,2\n1,2\n3,4,5\n", "line 4 has 3 cells"),
+        ("a.csv", b'x,y\n1,"a\nb"\n1,2\n3,4,5\n', "line 5 has 3 cells"),
+        ("a.csv", b'x,note\n1,a\n2,"good\n3,b\n', "line 3 has an unclosed quote"),
         ("a.csv", b"x,y\n5%,2\n0.1,2\n", "other cells are percentages"),
         ("a.csv", b"x,x\n1,2\n", "Several columns are named 'x'"),
         ("a.csv", b"1,2\n3,4\n", "needs a header"),
@@ -89,3 +99,23 @@ def test_unreadable_or_ambiguous_files_name_the_cause(tmp_path, name, content, m
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         read_table(tmp_path / name)
+
+
+@given(
+    rows=st.lists(st.lists(st.text('ab ,"\n', max_size=4), max_size=2), max_size=6),
+    separator=st.sampled_from(",\t"),
+)
+def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, separator):
+    path = tmp_path_factory.mktemp("written") / "a.csv"
+    rows = [[str(i), *row] for i, row in enumerate(rows)]
+    with path.open("w", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows([["x", "y", "z"], *rows])
+    expected = [[cell.strip() for cell in [*row, "", ""][:3]] for row in rows]
+    assert read_table(path).fillna("").to_numpy().tolist() == expected
+
+
+@pytest.mark.parametrize("stray", [[], ["1_0", "0x1", "one"]])
+def test_numbers_are_those_of_python(stray):
+    cells = ["0.1", "-2.5E-7", "+3", ".5", "5.", "0.30000000000000004", "-Inf"]
+    found = numbers(pd.Series([*cells, None, *stray]))
+    assert found.dropna().tolist() == list(map(float, cells))
