@@ -17,6 +17,7 @@ from botorch_empirical import plotting
 from botorch_empirical.curves.family import CurveFamily
 from botorch_empirical.data.history import History, Sources, outcome_names
 from botorch_empirical.selection.check import check_prior
+from botorch_empirical.selection.compare import check_named
 from botorch_empirical.workflow.named import ExhaustedError
 from botorch_empirical.workflow.prior import EmpiricalPrior
 from botorch_empirical.workflow.suggest import suggest
@@ -25,6 +26,7 @@ from botorch_empirical.workflow.tables import compare_on_table, read_for
 MAX_PANELS = 12
 NARROW_CHOICES = 8  # more of them get the whole width of the page
 SUGGESTIONS = 3
+WORST_TASKS = 10
 # Text stays text in the images, and the same prior gives the same page.
 _SVG: Any = {"svg.fonttype": "none", "svg.hashsalt": "botorch_empirical"}
 
@@ -41,6 +43,7 @@ def render_report(
         data: New runs on which to check and compare them, as for `read_history`.
         task: Their task column.
     """
+    check_named(priors, "prior")
     name, prior = next(iter(priors.items()))
     space, record = plotting.space_of(prior), plotting.convergence_of(prior)
     wide = [p.name for p in space if len(getattr(p, "choices", ())) > NARROW_CHOICES]
@@ -86,10 +89,8 @@ def _first_suggestions(prior: EmpiricalPrior) -> pd.DataFrame:
 
 def _on_new_runs(prior: EmpiricalPrior, runs: History) -> dict[str, Any]:
     check = check_prior(prior, runs)
-    worst = (
-        check.to_dataframe().head(10).rename(index=lambda i: f"task {runs.tasks[i]}")
-    )
-    page = {"check": check, "worst": worst}
+    worst = check.to_dataframe().head(WORST_TASKS)
+    page = {"check": check, "worst": worst.rename(lambda i: f"task {runs.tasks[i]}")}
     page["check_calibration"] = _image(plotting.plot_calibration, check)
     if isinstance(prior.family, CurveFamily):
         curve = max(runs, key=lambda data: len(data.X))

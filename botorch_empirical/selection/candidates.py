@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
+from botorch_empirical.data.history import History
 from botorch_empirical.em.container import EMPriorContainer
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import add_diagonal, cholesky
@@ -35,6 +38,7 @@ class Candidate(Protocol):
 
 
 Prior = Candidate | EMPriorContainer
+Datasets = Iterable[ExperimentDataset] | ExperimentDataset | Tasks
 
 
 class EMCandidate:
@@ -90,6 +94,19 @@ def as_candidate(prior: Prior) -> Candidate:
         "A prior must be an EmpiricalPrior or an EMPriorContainer, "
         f"not {type(prior).__name__}."
     )
+
+
+def pack_for(prior: Prior, datasets: Datasets) -> Tasks:
+    """The tasks, with any named parameters encoded as the prior encodes them."""
+    tasks, space = pack(datasets), getattr(prior, "space", None)
+    if space is None or not isinstance(datasets, History):
+        return tasks
+    try:
+        return replace(tasks, X=datasets.space.recode(tasks.X, space))
+    except InputError as error:
+        raise InputError(
+            f"{error} Read the runs with read_history(..., parameters=prior.space)."
+        ) from error
 
 
 def check_columns(X: Tensor, d: int) -> None:

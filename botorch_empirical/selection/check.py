@@ -10,10 +10,15 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from botorch_empirical.data.datasets import Tasks, pack
+from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.errors import InputError
-from botorch_empirical.selection.candidates import Prior, as_candidate
-from botorch_empirical.selection.compare import Z_95, Datasets, task_means
+from botorch_empirical.selection.candidates import (
+    Datasets,
+    Prior,
+    as_candidate,
+    pack_for,
+)
+from botorch_empirical.selection.compare import Z_95, task_means
 from botorch_empirical.selection.resampling import SmallestP
 from botorch_empirical.selection.results import PriorCheck, TwoSampleTest
 from botorch_empirical.selection.sequential import Forecast
@@ -47,7 +52,7 @@ def check_prior(prior: Prior, datasets: Datasets, seed: int = 0) -> PriorCheck:
     Returns:
         The `.p_value`, the effect sizes and the tasks that fit worst.
     """
-    tasks = pack(datasets)
+    tasks = pack_for(prior, datasets)
     forecast = as_candidate(prior).forecasts(tasks).plain
     residuals = forecast.residuals
     z, first = residuals.cpu().numpy(), (tasks.position < FIRST_POINTS).cpu().numpy()
@@ -73,7 +78,7 @@ def check_paths(prior: Prior, curves: Datasets, seed: int = 0) -> TwoSampleTest:
         curves: Tasks on one grid that the prior was not fitted on.
         seed: Fixes the draws and the test.
     """
-    tasks = pack(curves)
+    tasks = pack_for(prior, curves)
     X = shared_grid(tasks)
     if X is None or len(tasks) < MIN_ROWS:
         raise InputError(
@@ -111,9 +116,8 @@ def inversion(forecast: Forecast, tasks: Tasks) -> float:
     before = tasks.y.cumsum(0) - tasks.y
     average = (before - before[tasks.starts][tasks.task]) / tasks.position.clamp_min(1)
     predicted = tasks.y - (forecast.weights * forecast.errors).sum(-1)
-    shortfalls = forecast.residuals.where(predicted < average, -forecast.residuals)[
-        early
-    ]
+    z = forecast.residuals
+    shortfalls = z.where(predicted < average, -z)[early]
     return float(shortfalls.sum()) / max(len(shortfalls), 1) ** 0.5
 
 

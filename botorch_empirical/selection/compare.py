@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 from scipy import stats
 from torch import Tensor
 
-from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
+from botorch_empirical.data.datasets import Tasks, pack
+from botorch_empirical.data.history import History
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import LOG_2PI
-from botorch_empirical.selection.candidates import Prior, as_candidate
+from botorch_empirical.selection.candidates import (
+    Datasets,
+    Prior,
+    as_candidate,
+    pack_for,
+)
 from botorch_empirical.selection.results import LEVEL, PriorComparison
 from botorch_empirical.selection.sequential import GATE, Forecast, Forecasts
 
 OCTAVES = range(-6, 2)
 Z_95 = float(stats.norm.ppf(0.975))
-
-Datasets = Iterable[ExperimentDataset] | ExperimentDataset | Tasks
 
 
 class PointScores(NamedTuple):
@@ -32,7 +37,6 @@ class PointScores(NamedTuple):
     coverage: Tensor
 
 
-@torch.no_grad()
 def compare_priors(priors: Mapping[str, Prior], datasets: Datasets) -> PriorComparison:
     """Rank priors by how well they predict each point from the ones before it.
 
@@ -43,17 +47,45 @@ def compare_priors(priors: Mapping[str, Prior], datasets: Datasets) -> PriorComp
     Returns:
         The ranking: `.best` is a name, and `.tied` names those too close to call.
     """
-    if not isinstance(priors, Mapping) or not priors:
-        raise InputError('priors must map names to priors, as in {"name": prior}.')
-    tasks = pack(datasets)
-    scale = outcome_scale(tasks)
-    scores = {}
+    if not isinstance(datasets, History):
+        datasets = pack(datasets)
+    return compare_on(priors, lambda prior: pack_for(prior, datasets))
+
+
+@torch.no_grad()
+def compare_on(
+    priors: Mapping[str, Prior], tasks_for: Callable[[Any], Tasks]
+) -> PriorComparison:
+    """Rank priors on the same outcomes, whose inputs each may encode in its own way."""
+    check_named(priors, "prior")
+    scores: dict[str, PointScores] = {}
     for name, prior in priors.items():
-        try:
+        with blaming(f"Prior {name!r}"):
+            tasks = tasks_for(prior)
+            if not scores:
+                outcomes, scale = tasks.Y, outcome_scale(tasks)
+            if not torch.equal(tasks.Y, outcomes):
+                raise InputError(
+                    "It predicts another outcome than the first prior, or needs a "
+                    "parameter that some rows lack."
+                )
             scores[name] = point_scores(as_candidate(prior).forecasts(tasks), scale)
-        except InputError as error:
-            raise InputError(f"Prior {name!r}: {error}") from error
     return rank(scores, tasks)
+
+
+def check_named(candidates: object, kind: str) -> None:
+    """Refuse anything but one or more candidates by name."""
+    if not isinstance(candidates, Mapping) or not candidates:
+        raise InputError(f'{kind}s must map names to {kind}s, as in {{"a": {kind}}}.')
+
+
+@contextmanager
+def blaming(candidate: str) -> Iterator[None]:
+    """Say which candidate an `InputError` is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{candidate}: {error}") from error
 
 
 def outcome_scale(tasks: Tasks) -> float:

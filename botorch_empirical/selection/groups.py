@@ -12,7 +12,12 @@ from botorch_empirical.data.datasets import Tasks, pack
 from botorch_empirical.em.points import greedy_log_det
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import cholesky, diagonal, whiten
-from botorch_empirical.selection.candidates import EMCandidate, Prior, as_candidate
+from botorch_empirical.selection.candidates import (
+    Datasets,
+    EMCandidate,
+    Prior,
+    as_candidate,
+)
 from botorch_empirical.selection.check import shared_grid
 from botorch_empirical.selection.coding import (
     Labels,
@@ -20,7 +25,6 @@ from botorch_empirical.selection.coding import (
     group_rows,
     shuffled_reductions,
 )
-from botorch_empirical.selection.compare import Datasets
 from botorch_empirical.selection.kernels import pretrain
 from botorch_empirical.selection.resampling import SmallestP, seeded
 from botorch_empirical.selection.results import GroupTest, PriorSize

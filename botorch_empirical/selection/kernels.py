@@ -19,10 +19,11 @@ from botorch_empirical.em.pretrain import pretrain_em_prior
 from botorch_empirical.em.scaling import diverged
 from botorch_empirical.errors import InputError
 from botorch_empirical.learning.pooled import fit_pooled
-from botorch_empirical.selection.candidates import EMCandidate
+from botorch_empirical.selection.candidates import Datasets, EMCandidate
 from botorch_empirical.selection.compare import (
-    Datasets,
     PointScores,
+    blaming,
+    check_named,
     outcome_scale,
     point_scores,
     rank,
@@ -66,8 +67,7 @@ def select_kernel(
     """
     tasks = pack(history)
     kernels = default_kernels(tasks.X.shape[1]) if kernels is None else kernels
-    if not isinstance(kernels, Mapping) or not kernels:
-        raise InputError('kernels must map names to kernels, as in {"rbf": kernel}.')
+    check_named(kernels, "kernel")
     if len(tasks) < 2:
         raise InputError("select_kernel holds tasks out, so it needs at least two.")
     splits, scale = list(folds(tasks, seed)), outcome_scale(tasks)
@@ -75,12 +75,10 @@ def select_kernel(
     for name, kernel in kernels.items():
         columns = tasks.X.new_empty(len(PointScores._fields), len(tasks.X))
         for train, test in splits:
-            try:
+            with blaming(f"Kernel {name!r}"):
                 prior = pretrain(
                     tasks.rows(train), kernel, fit_hyperparameters, seed, quick=True
                 )
-            except InputError as error:
-                raise InputError(f"Kernel {name!r}: {error}") from error
             with torch.no_grad():
                 forecasts = EMCandidate(prior).forecasts(tasks.rows(test))
                 columns[:, test] = torch.stack(point_scores(forecasts, scale))
@@ -132,9 +130,7 @@ def pretrain(
             mean, kernel, *_ = fit_pooled(
                 sound, mean, kernel, max_points=rows, seed=seed
             )
-    distinct = len(distinct_rows(tasks.X)[0])
-    if quick and distinct > max(
-        QUICK_POINTS, len(tasks.X) / 4
-    ):  # on a grid EM is cheap
+    on_grid = len(distinct_rows(tasks.X)[0]) <= max(QUICK_POINTS, len(tasks.X) / 4)
+    if quick and not on_grid:  # on a grid, EM is cheap as it is
         Z = greedy_log_det(tasks.X, deepcopy(kernel).to(tasks.X), QUICK_POINTS)
     return pretrain_em_prior(tasks, mean, kernel, inducing_points=Z)

@@ -86,9 +86,8 @@ def innovations(covariance: Tensor, centred: Tensor, real: Tensor) -> Tensor:
     L = cholesky(covariance)
     deviations = diagonal(L).expand_as(centred)
     residuals = whiten(L, centred[..., None])[..., 0]
-    steps = torch.stack([residuals * deviations, deviations.square()]).repeat(
-        2, 1, 1, 1
-    )
+    plain = torch.stack([residuals * deviations, deviations.square()])
+    steps = torch.stack([plain, plain])
     spiked = ((residuals.abs() > GATE) & real).any(-1)
     if spiked.any():
         covariance = covariance.expand(len(centred), -1, -1)[spiked]
@@ -185,17 +184,14 @@ def _rerun(forecast: Forecaster, tasks: Tasks, plain: Forecast) -> Forecast:
     for _ in range(MAX_RERUNS):
         far = tasks.position.where(undecided & (gated.residuals.abs() > GATE), never)
         first = torch.full_like(tasks.sizes, never)
-        since = (
-            tasks.position
-            - first.scatter_reduce(0, tasks.task, far, "amin")[tasks.task]
-        )
+        first.scatter_reduce_(0, tasks.task, far, "amin")
+        since = tasks.position - first[tasks.task]
         kept &= since != 0
         stale, undecided = since > 0, since > 1  # never two in a row
         if not stale.any():
             break
         again = kept & torch.isin(tasks.task, tasks.task[stale])
-        for old, new in zip(
-            gated, forecast(tasks.rows(again), stale[again]), strict=True
-        ):
+        fresh = forecast(tasks.rows(again), stale[again])
+        for old, new in zip(gated, fresh, strict=True):
             old[stale] = new[stale[again]]
     return gated

@@ -1,12 +1,21 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.distributions import MultivariateNormal
 
 from benchmarks.known_priors import covariance, draw_tasks, gp_prior, with_outliers
-from botorch_empirical import ExperimentDataset, InputError, compare_priors
+from botorch_empirical import (
+    ExperimentDataset,
+    Float,
+    InputError,
+    check_prior,
+    compare_priors,
+    read_history,
+)
 from botorch_empirical.selection.compare import closed_form_mmd
 from botorch_empirical.selection.sequential import Forecast
+from tests.tuning import runs, tuning_prior
 
 NAMES = ["rbf", "matern12", "matern52", "periodic"]
 
@@ -94,3 +103,17 @@ def test_bad_input():
     wide = ExperimentDataset(torch.rand(4, 2), torch.rand(4, 1))
     with pytest.raises(InputError, match="Prior 'a': X has 2 columns"):
         compare_priors({"a": gp_prior()}, wide)
+
+
+def test_new_runs_are_encoded_as_the_prior_encodes_them():
+    prior, new = tuning_prior(), runs(0)
+    own = read_history(new, minimize="loss", parameters=prior.space)
+    # Another order, a linear scale, and a range that does not hold the values.
+    parameters = ["solver", Float("rate", 0, 0.01), "depth"]
+    other = read_history(new, minimize="loss", parameters=parameters)
+    tables = (compare_priors({"a": prior}, data).table for data in (own, other))
+    pd.testing.assert_frame_equal(*tables)
+    torch.testing.assert_close(*(check_prior(prior, d).residuals for d in (own, other)))
+    fewer = read_history(new, minimize="loss", ignore=["depth"])
+    with pytest.raises(InputError, match="no column 'depth'.*parameters=prior.space"):
+        check_prior(prior, fewer)
