@@ -32,10 +32,8 @@ class Encoder:
             return value
         if isinstance(value, Tensor):
             name = str(len(self.tensors))
-            layout = torch.contiguous_format
-            self.tensors[name] = value.detach().to(
-                "cpu", copy=True, memory_format=layout
-            )
+            copy = value.detach().to("cpu", copy=True)
+            self.tensors[name] = copy.contiguous()
             return {"tensor": name}
         for name, function in FUNCTIONS.items():
             if value is function or _is_softplus(value, function):
@@ -83,9 +81,9 @@ class Encoder:
         children = dict(module.named_children())
         priors = {k: v for k, v in children.items() if isinstance(v, Prior)}
         bounds = {k: v for k, v in children.items() if isinstance(v, Interval)}
-        if any(
-            _prior_target(name) not in _targets(module) for name in priors
-        ) or not all(_recipe(child) for child in bounds.values()):
+        targets = {name.removeprefix("raw_") for name in parameters}
+        standard = all(_prior_target(name) in targets for name in priors)
+        if not standard or not all(map(_recipe, bounds.values())):
             raise InputError("The module has a custom prior or constraint.")
         return self._object(module, recipe) | {
             "parameters": self._each(parameters.items()),
@@ -183,15 +181,9 @@ def _recipe(value: object) -> Recipe | None:
 
 def _is_softplus(value: object, function: object) -> bool:
     """GPyTorch's softplus is a module, so a copied kernel has a copy of it."""
-    return type(value) is type(function) is nn.Softplus and repr(value) == repr(
-        function
-    )
+    both = type(value) is type(function) is nn.Softplus
+    return both and repr(value) == repr(function)
 
 
 def _prior_target(name: str) -> str:
     return "constant" if name == "mean_prior" else name.removesuffix("_prior")
-
-
-def _targets(module: nn.Module) -> set[str]:
-    parameters = module.named_parameters(recurse=False)
-    return {name.removeprefix("raw_") for name, _ in parameters}

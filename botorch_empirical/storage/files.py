@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import uuid
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -36,9 +37,7 @@ class Storable:
     @classmethod
     def from_bytes(cls, data: bytes, *modules: nn.Module) -> Self:
         """The inverse of `to_bytes`."""
-        with (
-            TemporaryDirectory() as folder
-        ):  # safetensors reads metadata only from files
+        with TemporaryDirectory() as folder:  # safetensors reads metadata from files
             path = Path(folder, "prior")
             path.write_bytes(data)
             return cls.load(path, *modules)
@@ -84,12 +83,16 @@ def write_atomically(path: Path, data: bytes) -> None:
     path = path.resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"The folder {path.parent} does not exist.")
+    if path.exists() and not path.is_file():  # the rename would replace a device
+        raise InputError(f"{path} is not a regular file. Name the file to write.")
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import pickle
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from torch.testing import assert_close
 
 from botorch_empirical import InputError
 from botorch_empirical.storage import Storable, storable
+from botorch_empirical.storage.files import write_atomically
 
 X = torch.linspace(0.1, 0.9, 8, dtype=torch.float64).reshape(4, 2)
 
@@ -226,3 +228,13 @@ def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
         Box(2).save(path)
     assert Box.load(path) == Box(1)
     assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs modes and named pipes")
+def test_saving_keeps_a_private_file_private_and_replaces_no_pipe(tmp_path):
+    (tmp_path / "private").touch(0o600)
+    write_atomically(tmp_path / "private", b"new")
+    assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(InputError, match="not a regular file"):
+        write_atomically(tmp_path / "pipe", b"new")
