@@ -8,6 +8,7 @@ from __future__ import annotations
 import base64
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,13 @@ def history_from_experiments(
     """
     listed = experiments if isinstance(experiments, Iterable) else [experiments]
     past = [e._experiment if isinstance(e, Client) else e for e in listed]
+    for e in past:
+        if not isinstance(e, Experiment):
+            raise InputError(
+                f"Expected Ax experiments or clients, not {type(e).__name__}."
+            )
     searches = [_as_search(e, e.lookup_data()) for e in past]
+    searches = [replace(s, parameters=[*map(_stepped, s.parameters)]) for s in searches]
     metrics = _objective(past[0]).metric_names if past else []
     outcome = metrics[0] if len(metrics) == 1 else "objective"
     return history_from_searches(searches, outcome, outcome_names(ignore))
@@ -200,6 +207,20 @@ def _as_parameters(given: Iterable[ax_parameters.Parameter]) -> list[Parameter]:
         elif isinstance(p, ax_parameters.FixedParameter):
             parameters.append(Categorical(p.name, (p.value,), when=when))
     return parameters
+
+
+def _stepped(p: Parameter) -> Parameter:
+    """Ax keeps a range with a step as choices, and one-hot columns lose the order."""
+    choices = getattr(p, "choices", ())
+    if len(choices) < 3 or not all(type(c) in (int, float) for c in choices):
+        return p
+    low, high = min(choices), max(choices)
+    step = (high - low) / (len(choices) - 1)
+    if not np.allclose(np.diff(sorted(choices)), step, atol=0):
+        return p
+    if all(isinstance(c, int) for c in choices):
+        return Integer(p.name, low, high, step=round(step), when=p.when)
+    return Float(p.name, low, high, step=step, when=p.when)
 
 
 def _node_to_json(node: EmpiricalNode) -> dict[str, Any]:

@@ -67,11 +67,16 @@ def history_from_searches(
         table = pd.DataFrame(list(search.settings), dtype=object).add_prefix("params_")
         name = f"{search.name} ({i})" if search.name in tables else search.name
         tables[name] = table.assign(
-            trial_status=search.states, **{outcome: search.oriented(maximize)}
+            task=name,
+            trial_status=search.states,
+            **{outcome: search.oriented(maximize)},
         )
         for p in search.parameters:
-            merged[p.name] = _union(merged.get(p.name, p), p)
-    kept = [p for p in merged.values() if p.name not in ignore and p.count > 1]
+            if p.name not in ignore:
+                merged[p.name] = _union(merged.get(p.name, p), p)
+    kept = [p for p in merged.values() if p.count > 1]
+    if not kept:
+        raise InputError("The past studies or experiments tune no parameter.")
     return read_history(
         tables,
         maximize=outcome if maximize else None,

@@ -4,7 +4,7 @@ import pytest
 from ax.api.client import Client
 from ax.api.configs import ChoiceParameterConfig, RangeParameterConfig
 
-from botorch_empirical import InputError, read_history
+from botorch_empirical import Categorical, Float, InputError, Integer, read_history
 from botorch_empirical.integrations.ax import (
     empirical_strategy,
     history_from_experiments,
@@ -118,3 +118,25 @@ def test_other_parameters_are_refused_by_name():
         new_client(parameters=[*PARAMETERS, extra]).get_next_trials(1)
     with pytest.raises(InputError, match="exactly one objective"):
         new_client("-loss, speed").get_next_trials(1)
+
+
+def test_a_range_with_a_step_stays_a_range():
+    parameters = [
+        RangeParameterConfig("x", (0.0, 1.0), "float", step_size=0.1),
+        RangeParameterConfig("n", (0, 100), "int", step_size=10),
+        ChoiceParameterConfig("size", [1, 2, 8], "int", is_ordered=True),
+    ]
+    past = new_client(parameters=parameters)
+    for i, x in enumerate(past._experiment.parameters["x"].values):
+        trial = past.attach_trial({"x": x, "n": 30 * i % 110, "size": 2})
+        past.complete_trial(trial, {"loss": (x - 0.3) ** 2})
+    prior = prior_from_experiments(past)
+    assert list(prior.space) == [
+        Float("x", 0, 1, step=0.1),
+        Integer("n", 0, 100, step=10),
+        Categorical("size", [1, 2, 8]),
+    ]
+    (values,) = new_client("-loss", parameters, prior).get_next_trials(1).values()
+    assert past._experiment.search_space.check_membership(values)
+    with pytest.raises(InputError, match="experiments or clients, not str"):
+        history_from_experiments("client.json")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from optuna.distributions import (
     FloatDistribution,
     IntDistribution,
 )
+from optuna.exceptions import StorageInternalError
 from optuna.storages import BaseStorage
 from optuna.study import Study, StudyDirection
 from optuna.trial import FrozenTrial, TrialState
@@ -50,13 +52,14 @@ def history_from_studies(studies: Studies, ignore: Sequence[str] = ()) -> Histor
 
 def load(studies: Studies) -> list[Study]:
     """The studies themselves, whichever way they are given."""
-    if isinstance(studies, str):
+    if isinstance(studies, str | PathLike):
+        studies = str(studies)
         file = studies.removeprefix("sqlite:///").partition("?")[0]
         if "://" not in studies:
             raise InputError(f"Give a storage URL, such as 'sqlite:///{studies}'.")
         if studies.startswith("sqlite:///") and not Path(file).is_file():
             raise InputError(f"There is no database {file}.")  # Optuna would create it
-        studies = optuna.storages.RDBStorage(studies)
+        studies = _open(studies)
     if isinstance(studies, BaseStorage):
         names = optuna.get_all_study_names(studies)
         return [optuna.load_study(study_name=name, storage=studies) for name in names]
@@ -65,6 +68,15 @@ def load(studies: Studies) -> list[Study]:
         if not isinstance(study, Study):
             raise InputError(f"Expected Optuna studies, not {type(study).__name__}.")
     return listed
+
+
+def _open(url: str) -> BaseStorage:
+    """An existing storage. By default, Optuna adds its tables to any database."""
+    try:
+        return optuna.storages.RDBStorage(url, skip_table_creation=True)
+    except StorageInternalError as error:
+        cause = getattr(error.__cause__, "orig", error.__cause__)
+        raise InputError(f"The database is not an Optuna storage: {cause}.") from error
 
 
 def maximizes(study: Study) -> bool:
