@@ -9,7 +9,14 @@ from torch.distributions import MultivariateNormal, kl_divergence
 from torch.testing import assert_close
 
 from botorch_empirical import InputError, kl_divergence_mvn
-from botorch_empirical.gaussian import cholesky, log_density, symmetric_product
+from botorch_empirical.gaussian import (
+    cholesky,
+    expected_log_density,
+    log_density,
+    panels,
+    precision,
+    symmetric_product,
+)
 
 
 def normal(*shape):
@@ -100,7 +107,9 @@ def test_kl_does_not_depend_on_units():
     assert_close(found, reference(mu_p, p, mu_q, q))
 
 
-def test_gradients():
+@pytest.mark.parametrize("block", [2, 128])
+def test_gradients(block, monkeypatch):
+    monkeypatch.setattr(panels, "BLOCK", block)
     leaves = [
         x.requires_grad_()
         for x in (normal(2, 3), normal(3, 6), normal(3), normal(3, 6))
@@ -144,3 +153,30 @@ def test_cholesky_jitters_only_what_needs_it(scale):
 def test_symmetric_product():
     A = normal(300, 7)
     assert_close(symmetric_product(A, A.T), A @ A.T)
+
+
+def test_expected_log_density_and_its_gradient_match_the_formula():
+    mean, A, root = (
+        normal(4).requires_grad_(),
+        normal(4, 8).requires_grad_(),
+        normal(4, 2),
+    )
+    found = expected_log_density(mean, root, A @ A.T)
+    expected = MultivariateNormal(0 * mean, A @ A.T).log_prob(mean)
+    expected = expected - (root * torch.linalg.solve(A @ A.T, root)).sum() / 2
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(x, [mean, A]) for x in (found, expected)))
+
+
+def test_precision():
+    S = covariance(3)
+    assert_close(precision(cholesky(S)), S.inverse())
+
+
+@given(st.integers(1, 300), st.integers(1, 3))
+def test_panels_whiten_the_appended_rows(n, count):
+    S, B = covariance(2, n=n), normal(2, count, n)
+    stacked, L = torch.cat([S, B], 1), torch.linalg.cholesky(S)
+    found = panels.factor_panels(lambda part: stacked[:, part.start :, part].clone(), n)
+    assert_close(panels.pivots(found), L.diagonal(dim1=1, dim2=2))
+    assert_close(torch.cat([p.below[:, -count:] for p in found], -1) @ L.mT, B)

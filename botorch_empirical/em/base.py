@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, ScaleKernel
 from gpytorch.means import Mean
 from torch import Tensor
 
+LOG2_E = math.log2(math.e)
 MAX_EXPONENT = 100.0  # smaller correlations end as subnormal numbers, which are slow
 
 
@@ -30,52 +32,73 @@ def gram(kernel: Kernel, X1: Tensor, X2: Tensor | None = None) -> Tensor:
     A scaled or plain Matern 5/2 or RBF kernel takes a third of GPyTorch's passes
     over the matrix, and has no second derivatives. Others go through GPyTorch.
     """
-    inner = kernel.base_kernel if type(kernel) is ScaleKernel else kernel
-    is_matern = type(inner) is MaternKernel and inner.nu == 2.5
-    if (
-        not (is_matern or type(inner) is RBFKernel)
-        or kernel.batch_shape
-        or kernel.active_dims is not None
-        or inner.active_dims is not None
-        or inner.ard_num_dims not in (None, X1.shape[-1])
-        or X1.numel() == 0
-    ):
+    inner = _stationary_part(kernel, X1)
+    if inner is None:
         return kernel(X1, X2).to_dense()
-    factor = (5 if is_matern else 0.5) ** 0.5 / inner.lengthscale
-    centre = X1.detach().mean(-2, keepdim=True)
+    factor, centre = inner.lengthscale.reciprocal(), X1.detach().mean(-2, keepdim=True)
     A = (X1 - centre) * factor
     B = A if X2 is None else (X2 - centre) * factor
     scale = A.new_ones(()) if inner is kernel else kernel.outputscale
-    return _Stationary.apply(A, B, scale, is_matern)
+    return _Stationary.apply(A, B, scale, type(inner) is MaternKernel)
+
+
+def variances(kernel: Kernel, X: Tensor) -> Tensor:
+    """The `... x n` diagonal of `k(X, X)`."""
+    inner = _stationary_part(kernel, X)
+    if inner is None:
+        return kernel(X, diag=True)
+    ones = X.new_ones(X.shape[:-1])
+    return ones if inner is kernel else kernel.outputscale * ones
 
 
 def matern(A: Tensor, B: Tensor) -> Tensor:
     """The Matern 5/2 correlations of `... x n x d` inputs, at a lengthscale of 1."""
-    return _Stationary.apply(5**0.5 * A, 5**0.5 * B, A.new_ones(()), True)
+    return _Stationary.apply(A, B, A.new_ones(()), True)
+
+
+def _stationary_part(kernel: Kernel, X: Tensor) -> Kernel | None:
+    """The Matern 5/2 or RBF kernel that `kernel` is or scales, if it has no options."""
+    inner = kernel.base_kernel if type(kernel) is ScaleKernel else kernel
+    plain = (
+        (type(inner) is RBFKernel or (type(inner) is MaternKernel and inner.nu == 2.5))
+        and inner.raw_lengthscale.shape in ((1, 1), (1, X.shape[-1]))
+        and (inner is kernel or kernel.raw_outputscale.ndim == 0)
+        and kernel.active_dims is None
+        and inner.active_dims is None
+        and X.numel() > 0
+    )
+    return inner if plain else None
 
 
 class _Stationary(torch.autograd.Function):
-    """`scale` times `(1 + r + r^2 / 3) exp(-r)` or `exp(-r^2)`, for r = |a - b|."""
+    """`scale` times `(1 + r + r^2 / 3) exp(-r)` for `r^2 = 5 |a - b|^2`, or times
+    `exp(-|a - b|^2 / 2)`. PyTorch's exp2 and rsqrt take half the time of exp and sqrt.
+    """
 
     @staticmethod
-    def forward(ctx, A: Tensor, B: Tensor, scale: Tensor, is_matern: bool) -> Tensor:  # type: ignore[no-untyped-def]
+    def forward(
+        ctx: Any, A: Tensor, B: Tensor, scale: Tensor, is_matern: bool
+    ) -> Tensor:
+        stretch = 5 if is_matern else 0.5
         a, b = (x.square().sum(-1, keepdim=True) for x in (A, B))
-        left = torch.cat([-2 * A, a, torch.ones_like(a)], -1)
+        left = torch.cat([-2 * A, a, torch.ones_like(a)], -1).mul_(stretch)
         squares = left @ torch.cat([B, torch.ones_like(b), b], -1).mT
         if is_matern:
-            r = squares.clamp_(0, MAX_EXPONENT**2).sqrt()
-            decay = torch.rsub(r, scale.log()).exp_()
-            slope = r.add_(1).mul_(decay)
+            squares.clamp_(torch.finfo(A.dtype).eps ** 2, MAX_EXPONENT**2)
+            r = squares.rsqrt().mul_(squares)
+            decay = torch.add(scale.log2(), r, alpha=-LOG2_E).exp2_()
+            slope = torch.addcmul(decay, r, decay, out=r)
             K = torch.addcmul(slope, squares, decay, value=1 / 3, out=squares)
         else:
-            K = slope = squares.clamp_(0, MAX_EXPONENT).neg_().exp_().mul_(scale)
+            squares.clamp_(0, MAX_EXPONENT)
+            K = slope = torch.add(scale.log2(), squares, alpha=-LOG2_E).exp2_()
         ctx.save_for_backward(A, B, scale, K, slope)
-        ctx.factor = -1 / 3 if is_matern else -2  # 2 dK/d(r^2) = factor * slope
+        ctx.factor = -5 / 3 if is_matern else -1  # dK/da = factor * slope * (a - b)
         return K
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[no-untyped-def]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         A, B, scale, K, slope = ctx.saved_tensors
         G, needed = grad * slope, ctx.needs_input_grad
         return (

@@ -31,15 +31,19 @@ from botorch_empirical.em.statistics import (
 from botorch_empirical.gaussian import (
     cholesky,
     diagonal,
+    factor_panels,
     interpolation_root,
     log_det,
+    pivots,
+    precision,
     symmetric_product,
     whiten,
+    whitener,
 )
 
 MAX_EXACT_ROWS = 2048  # the R of a longer task is taken to be block-diagonal
 BLOCK_ROWS = 256
-BATCH_ELEMENTS = 2**19
+BATCH_ELEMENTS = 2**20
 KEPT_ELEMENTS = 2**27  # reductions beyond 1 GB are made anew at each step
 
 
@@ -74,10 +78,10 @@ class Long(NamedTuple):
     log_det: Tensor  # of R
 
     def solve(
-        self, mu: Tensor, precision: Tensor, prior_log_det: Tensor
+        self, mu: Tensor, prior_precision: Tensor, prior_log_det: Tensor
     ) -> tuple[Tensor, Tensor, Distances]:
         """The factor of the posterior precision, the whitened pull, the distances."""
-        L = cholesky(self.AA + precision)
+        L = cholesky(self.AA + prior_precision)
         pull = self.Ar - self.AA @ mu
         white = whiten(L, pull[..., None])
         squares = self.rr - (self.Ar + pull) @ mu - white.square().sum((1, 2))
@@ -104,18 +108,16 @@ class InducingLayout(Layout):
         for batch, L, white, distances in self._solved(v):
             these = weights.of(batch.task)
             count, pull = these.count, these.pull
-            solved = torch.linalg.solve_triangular(L.mT, white, upper=True)
-            inverse = torch.cholesky_inverse(L).mT
             if isinstance(batch, Short):
-                alpha = (solved.mT @ batch.A)[:, 0]
-                counted = (inverse * count[:, None, None] @ batch.A).flatten(0, 1)
+                root = whiten(L, batch.A)  # of A^T S^-1 A
+                alpha = (white.mT @ root)[:, 0]
                 a = a + pull @ alpha
-                P = P.addmm(alpha.T * pull, alpha)
-                P -= symmetric_product(counted.T, batch.A.flatten(0, 1))
+                P = P.addmm(alpha.T * pull, alpha) - _weighted_square(root, count)
             else:
-                d = solved[..., 0]
-                C = torch.tensordot(count, inverse, 1)
-                shift, scatter = shift + pull @ d, scatter + C + (d.T * pull) @ d
+                root = whitener(L)  # of the posterior covariance
+                d = (white.mT @ root)[:, 0]
+                shift = shift + pull @ d
+                scatter = scatter.addmm(d.T * pull, d) + _weighted_square(root, count)
             deviance += these.deviance(distances)
         short = weights.count[self.sizes <= self._short]
         if len(short):
@@ -144,7 +146,7 @@ class InducingLayout(Layout):
                 continue
             if prior is None:
                 L = cholesky(v.Sigma)
-                prior = torch.cholesky_inverse(L), log_det(L)
+                prior = precision(L), log_det(L)
             yield batch, *batch.solve(v.mu, *prior)
 
     def _reduced(self) -> Iterator[Short | Long]:
@@ -159,9 +161,10 @@ class InducingLayout(Layout):
     @cached_property
     def _batches(self) -> list[Tensor]:
         M, batches = len(self.Z), []
-        for rows in self.tasks.batches(M):
-            n = rows.shape[1]
-            batches += rows.split(max(1, BATCH_ELEMENTS // (n * max(n, M))))
+        for n in self.sizes.unique().tolist():
+            rows = self.tasks.starts[self.sizes == n, None]
+            rows = rows + torch.arange(n, device=rows.device)
+            batches += rows.split(max(1, BATCH_ELEMENTS // (M * min(n, M))))
         return batches
 
     @cached_property
@@ -176,26 +179,51 @@ class InducingLayout(Layout):
         return kept
 
     def _reduce(self, rows: Tensor) -> Short | Long:
-        task, n = self.tasks.task[rows[:, 0]], rows.shape[1]
+        (_, n), M = rows.shape, len(self.Z)
+        task = self.tasks.task[rows[:, 0]]
         if n <= self._short:
-            A, r, log_det_R = self._decorrelate(rows)
-            return Short(task, A.contiguous(), r, log_det_R)
-        blocks = rows.split(n if n <= MAX_EXACT_ROWS else BLOCK_ROWS, dim=1)
-        sums: list = [0] * 4
-        for A, r, log_det_R in map(self._decorrelate, blocks):
-            terms = A.mT @ A, (r.mT @ A)[:, 0], r.square().sum((1, 2)), log_det_R
-            sums = [total + term for total, term in zip(sums, terms, strict=True)]
-        return Long(task, *sums)
+            white, log_det_R = self._decorrelate(rows)
+            return Short(task, white[..., :M].contiguous(), white[..., M:], log_det_R)
+        width = n if n <= MAX_EXACT_ROWS else BLOCK_ROWS
+        parts = rows.split(max(1, BATCH_ELEMENTS // (width * max(width, M))))
+        sums = [self._sums(part, width) for part in parts]
+        G, log_det_R = map(torch.cat, zip(*sums, strict=True))
+        return Long(task, G[:, :M, :M].contiguous(), G[:, M, :M], G[:, M, M], log_det_R)
 
-    def _decorrelate(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`R^-1/2` times the features and the residuals, and `log det R`."""
-        X, Yvar = self.tasks.X[rows], self.tasks.Yvar
-        features = self.features(X)
-        R = gram(self.kernel, X).baddbmm(features, features.mT, alpha=-1)
-        diagonal(R).add_(row_noise(None if Yvar is None else Yvar[rows, 0], self.noise))
-        L = cholesky(R)
-        residual = self.tasks.y[rows] - self.mean(X)
-        return whiten(L, features), whiten(L, residual[..., None]), log_det(L)
+    def _sums(self, rows: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        """`[A, r]^T [A, r]` and `log det R`, over blocks of `width` rows."""
+        G = log_det_R = self.root.new_zeros(())
+        for white, term in map(self._decorrelate, rows.split(width, dim=1)):
+            G, log_det_R = G + white.mT @ white, log_det_R + term
+        return G, log_det_R
+
+    def _decorrelate(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """`R^-1/2 [features, residuals]`, of shape `b x n x (M + 1)`; `log det R`."""
+        X, y, Yvar = self.tasks.X[rows], self.tasks.y[rows], self.tasks.Yvar
+        noise = row_noise(None if Yvar is None else Yvar[rows, 0], self.noise)
+        noise, features = torch.zeros_like(y) + noise, self.features(X)
+        appended = torch.cat([features, (y - self.mean(X))[..., None]], -1).mT
+
+        def columns(part: slice) -> Tensor:
+            lower = slice(part.start, None)
+            K = gram(self.kernel, X[:, lower], X[:, part])
+            R = torch.cat([K, appended[..., part]], 1)
+            R[:, : K.shape[1]].baddbmm_(
+                features[:, lower], features[:, part].mT, alpha=-1
+            )
+            diagonal(R).add_(noise[:, part])
+            return R
+
+        panels = factor_panels(columns, y.shape[1])
+        white = [panel.below[:, -appended.shape[1] :] for panel in panels]
+        return torch.cat(white, -1).mT, 2 * pivots(panels).log().sum(-1)
+
+
+def _weighted_square(root: Tensor, weights: Tensor) -> Tensor:
+    """`sum_i weights_i root_i^T root_i`, for `b x n x M` roots."""
+    rows = root.flatten(0, 1)
+    weighted = rows * weights.repeat_interleave(root.shape[1])[:, None]
+    return symmetric_product(weighted.T, rows)
 
 
 def inducing_layout(

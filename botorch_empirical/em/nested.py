@@ -19,7 +19,14 @@ from botorch_empirical.em.statistics import (
     Weights,
     posterior_sums,
 )
-from botorch_empirical.gaussian import add_diagonal, cholesky, diagonal, log_det, whiten
+from botorch_empirical.gaussian import (
+    add_diagonal,
+    cholesky,
+    diagonal,
+    log_det,
+    precision,
+    whiten,
+)
 
 CACHE_ELEMENTS = 2**17
 MAX_SUMMARY_STEPS = 128  # a summary holds M^3 numbers
@@ -67,7 +74,7 @@ class PrefixLayout(Layout):
             L = self._factor(moments.Sigma)
             offset = (centre - moments.mu[self.order])[:, None]
             whitener = whiten(L, torch.cat([offset, torch.diag(L.new_ones(M))], 1))
-            sums = (whitener[:, None] @ summary)[:, 0]
+            sums = (whitener[:, :, None] * summary).sum(1)
             lower = (sums @ whitener.T).tril()
             outer = lower + lower.tril(-1).T
             return self._statistics(moments.Sigma, L, sums[:, 0], outer, reaching)
@@ -121,7 +128,7 @@ class GridLayout(PrefixLayout):
 
     def expect(self, moments: Moments, weights: Weights) -> Statistics:
         s, L = self.noise, self._factor(moments.Sigma)
-        inverse = torch.cholesky_inverse(L).T
+        inverse = precision(L)
         residual = self.Y - moments.mu
         alpha = residual @ inverse
         d = residual - s * alpha

@@ -18,17 +18,22 @@ from botorch_empirical.gaussian import interpolation_root
 
 
 class Prediction(NamedTuple):
-    """The prior at b sets of n points. Its covariance is `learned + residual`."""
+    """The prior at b sets of n points."""
 
     mean: Tensor  # b x n
     learned: Tensor  # b x n x n, from Sigma
     explained: Tensor  # from k(Z, Z)
     residual: Tensor  # what Z leaves of the base kernel
-    scale: Tensor  # tr Sigma / tr k(Z, Z)
+    scale: Tensor  # b x 1 x 1: tr Sigma / tr k(Z, Z)
 
-    def shrunk(self, learned: Tensor | float, explained: Tensor | float) -> Tensor:
-        """The covariance if Sigma were a weighted sum of itself and `k(Z, Z)`."""
-        return self.residual + learned * self.learned + explained * self.explained
+    @property
+    def covariance(self) -> Tensor:
+        return self.learned + self.residual
+
+    def shrunk(self, learned: Tensor, explained: Tensor) -> Tensor:
+        """The covariance if Sigma and `k(Z, Z)`, at equal trace, had these weights."""
+        covariance = self.residual.addcmul(learned / self.scale, self.learned)
+        return covariance.addcmul(explained, self.explained)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +52,7 @@ class Probe:
             self.W @ moments.Sigma @ self.W.mT,
             self.explained,
             self.residual,
-            moments.Sigma.trace() / self.base.Sigma.trace(),
+            (moments.Sigma.trace() / self.base.Sigma.trace()).expand(len(self.W), 1, 1),
         )
 
 

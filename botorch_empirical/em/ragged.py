@@ -19,7 +19,7 @@ from botorch_empirical.em.statistics import (
     in_task_order,
     posterior_sums,
 )
-from botorch_empirical.gaussian import cholesky, diagonal, log_det, whiten
+from botorch_empirical.gaussian import cholesky, diagonal, log_det, precision, whiten
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class RaggedLayout(Layout):
         for batch in self.batches:
             pairs = batch.pairs(M)
             L = self._factor(batch, Sigma.take(pairs))
-            inverse = torch.cholesky_inverse(L).mT
+            inverse = precision(L)
             residual = batch.y - mu[batch.index][:, None]
             alpha = residual @ inverse
             these = weights.of(batch.task)

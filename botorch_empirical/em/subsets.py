@@ -12,7 +12,9 @@ from torch import Tensor
 from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.em.points import row_keys
 from botorch_empirical.em.ragged import row_noise
-from botorch_empirical.gaussian import LOG_2PI, log_density
+from botorch_empirical.gaussian import LOG_2PI, add_diagonal, log_density
+
+BATCH_ELEMENTS = 2**19
 
 
 class Subsets(NamedTuple):
@@ -22,14 +24,20 @@ class Subsets(NamedTuple):
     y: Tensor  # b x n
     Yvar: Tensor | None  # b x n
     real: Tensor  # b x n: 1 for a row, 0 for padding
+    task: Tensor  # b
 
-    def split(self, elements: int = 2**17) -> Iterator[Subsets]:
+    def take(self, index: Tensor | slice) -> Subsets:
+        Yvar = None if self.Yvar is None else self.Yvar[index]
+        X, y, real, task = (
+            part[index] for part in (self.X, self.y, self.real, self.task)
+        )
+        return Subsets(X, y, Yvar, real, task)
+
+    def split(self) -> Iterator[Subsets]:
         """Batches whose `b x n x n` matrices fit in the processor's cache."""
-        step = max(1, elements // self.y.shape[1] ** 2)
+        step = max(1, BATCH_ELEMENTS // self.y.shape[1] ** 2)
         for start in range(0, len(self.y), step):
-            rows = slice(start, start + step)
-            Yvar = None if self.Yvar is None else self.Yvar[rows]
-            yield Subsets(self.X[rows], self.y[rows], Yvar, self.real[rows])
+            yield self.take(slice(start, start + step))
 
     def log_likelihood(
         self, mean: Tensor, latent: Tensor, noise: Tensor | float
@@ -38,7 +46,7 @@ class Subsets(NamedTuple):
         padding = 1 - self.real
         if padding.any():
             latent = latent * (self.real[:, :, None] * self.real[:, None, :])
-        S = latent + torch.diag_embed(row_noise(self.Yvar, noise) * self.real + padding)
+        S = add_diagonal(latent, row_noise(self.Yvar, noise) * self.real + padding)
         total = log_density((self.y - mean) * self.real, S).sum()
         return total + padding.sum() * LOG_2PI / 2
 
@@ -46,9 +54,8 @@ class Subsets(NamedTuple):
 def subsets_at(tasks: Tasks, rows: Tensor, real: Tensor | None = None) -> Subsets:
     """The subsets at `b x n` row indices."""
     y, Yvar = tasks.y[rows], None if tasks.Yvar is None else tasks.Yvar[rows, 0]
-    return Subsets(
-        tasks.X[rows], y, Yvar, torch.ones_like(y) if real is None else real.to(y)
-    )
+    real = torch.ones_like(y) if real is None else real.to(y)
+    return Subsets(tasks.X[rows], y, Yvar, real, tasks.task[rows[:, 0]])
 
 
 def permutation(n: int, generator: torch.Generator, like: Tensor) -> Tensor:
@@ -69,7 +76,10 @@ def draw_subsets(
 
     Every task gives one set before any gives a second.
     """
-    tasks = sample_tasks(tasks, count, generator)
+    numbers = torch.arange(len(tasks), device=tasks.X.device)
+    if len(tasks) > count:
+        keep = permutation(len(tasks), generator, tasks.X) < count
+        tasks, numbers = tasks.select(keep), numbers[keep]
     N = len(tasks.X)
     shuffled = (tasks.task * N + permutation(N, generator, tasks.X)).argsort()
     parts = (tasks.sizes + size - 1) // size
@@ -81,7 +91,7 @@ def draw_subsets(
     place = part + parts[task] * torch.arange(longest, device=task.device)
     real = place < tasks.sizes[task]
     rows = shuffled[tasks.starts[task] + torch.where(real, place, part)]
-    return subsets_at(tasks, rows, real)
+    return subsets_at(tasks, rows, real)._replace(task=numbers[task[:, 0]])
 
 
 def draw_rows(

@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -20,28 +21,22 @@ from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.em.base import gram
-from botorch_empirical.em.engine import dense_steps
-from botorch_empirical.em.layout import build_layout
+from botorch_empirical.em.folds import FOLDS, SUBSET_SIZE, Folds, make_folds
 from botorch_empirical.em.options import EMOptions
-from botorch_empirical.em.probe import Prediction, Probe, make_probe
+from botorch_empirical.em.probe import Prediction
 from botorch_empirical.em.scaling import outcome_unit
 from botorch_empirical.em.search import Search, Variable, positive
-from botorch_empirical.em.statistics import Layout
 from botorch_empirical.em.subsets import (
     Subsets,
     draw_subsets,
-    permutation,
     sample_tasks,
     thin_points,
     thin_rows,
 )
 
-FOLDS = 5
-ENOUGH_HELD_OUT = 40  # tasks; once folds hold out that many, the others are not run
 MAX_TASKS = 2000
 MAX_POINTS = 640
 MAX_ROWS, MAX_TASK_ROWS = 2**15, 400  # with inducing points
-SUBSET_SIZE = 40
 TIE = 0.002  # in held-out log-likelihood per observation
 NOISE_FLOOR = 1e-6  # as a share of the outcomes' variance
 
@@ -72,12 +67,6 @@ class Trial(NamedTuple):
             final_shrinkage=self.shrinkage,
             final_variance=self.scale and self.scale * base_variance,
         )
-
-
-class Fold(NamedTuple):
-    layout: Layout
-    held_out: Subsets
-    probe: Probe
 
 
 @dataclass(frozen=True)
@@ -115,17 +104,10 @@ class Tuner:
         if len(tasks) == 1:
             return trial
 
-        masks, folds = fold_masks(len(tasks), generator, tasks.X), []
-        for mask in masks:
-            modules, each = (self.mean, self.kernel), count // len(masks)
-            layout = build_layout(
-                tasks.select(~mask), *modules, trial.noise, inducing_points
-            )
-            held_out = draw_subsets(tasks.select(mask), SUBSET_SIZE, each, generator)
-            folds.append(
-                Fold(layout, held_out, make_probe(layout, held_out.X, *modules))
-            )
-
+        modules = self.mean, self.kernel
+        folds = make_folds(
+            tasks, modules, trial.noise, inducing_points, count, generator
+        )
         (pilot,) = self._trials(folds, trial, {min(2, steps)}, variance)
         trial = self._after_pilot(pilot)
         best = self._best(pilot, folds, trial, variance)
@@ -157,9 +139,7 @@ class Tuner:
             options=options, em_noise=em_noise, shrinkage=pilot.shrinkage / 2
         )
 
-    def _best(
-        self, pilot: Trial, folds: list[Fold], start: Trial, variance: float
-    ) -> Trial:
+    def _best(self, pilot: Trial, folds: Folds, start: Trial, variance: float) -> Trial:
         """The longest trial among those that tie for the best score."""
         steps = self.options.num_em_iterations
         if self.shrinkage is not None or self.options.em_convergence_tol is None:
@@ -174,43 +154,30 @@ class Tuner:
         return best
 
     def _trials(
-        self, folds: list[Fold], trial: Trial, checkpoints: set[int], variance: float
+        self, folds: Folds, trial: Trial, checkpoints: set[int], variance: float
     ) -> Iterator[Trial]:
         """One run of EM on all folds in step, finished at each checkpoint."""
-        runs = [
-            dense_steps(fold.layout.with_noise(trial.em_noise), trial.options)
-            for fold in folds
-        ]
-        for step, results in zip(
-            range(1, max(checkpoints) + 1), zip(*runs, strict=True), strict=False
-        ):
+        run = folds.steps(trial.em_noise, trial.options)
+        for step, estimates in enumerate(islice(run, max(checkpoints)), 1):
             if step in checkpoints:
-                pairs = [
-                    (fold.probe.predict(moments), fold.held_out)
-                    for fold, (moments, _) in zip(folds, results, strict=True)
-                ]
-                trial = self._finished(pairs, trial, variance)
-                yield trial._replace(
-                    options=replace(trial.options, num_em_iterations=step)
-                )
+                predicted = folds.predict(estimates)
+                trial = self._finished(predicted, folds.held_out, trial, variance)
+                options = replace(trial.options, num_em_iterations=step)
+                yield trial._replace(options=options)
 
     def _finished(
-        self, pairs: list[tuple[Prediction, Subsets]], last: Trial, variance: float
+        self, p: Prediction, held_out: Subsets, last: Trial, variance: float
     ) -> Trial:
-        rows = sum(subsets.real.sum() for _, subsets in pairs)
-
         def score(learned: Tensor, explained: Tensor, free: Tensor) -> Tensor:
-            noise, totals = free if self.noise is None else self.noise, []
-            for p, subsets in pairs:
-                weights = (
-                    (learned / p.scale, explained) if self.shrinkage is None else (1, 0)
-                )
-                totals.append(subsets.log_likelihood(p.mean, p.shrunk(*weights), noise))
-            return torch.stack(totals).sum() / rows
+            tuned = self.shrinkage is None
+            covariance = p.shrunk(learned, explained) if tuned else p.covariance
+            noise = free if self.noise is None else self.noise
+            total = held_out.log_likelihood(p.mean, covariance, noise)
+            return total / held_out.real.sum()
 
         # On a log scale, a value that starts near zero would stay there.
-        like, a = pairs[0][0].mean, min(max(last.shrinkage, 0.05), 0.95)
-        scale = last.scale or max(float(pairs[0][0].scale), 0.1)
+        like, a = p.mean, min(max(last.shrinkage, 0.05), 0.95)
+        scale = last.scale or max(float(p.scale[0]), 0.1)
         variables = [positive(scale * share, 1e-6, 1e3, like) for share in (1 - a, a)]
         variables.append(learned_noise(last.em_noise, variance, like))
         value, (learned, explained, noise) = _maximum(score, variables, variance)
@@ -245,12 +212,3 @@ def _affordable(tasks: Tasks, on_grid: bool, generator: torch.Generator) -> Task
     if on_grid:
         return thin_rows(thin_points(tasks, MAX_POINTS), MAX_POINTS)
     return thin_rows(tasks, MAX_TASK_ROWS)
-
-
-def fold_masks(K: int, generator: torch.Generator, like: Tensor) -> list[Tensor]:
-    """`K` masks of the held-out tasks."""
-    folds = min(FOLDS, K)
-    fold = permutation(K, generator, like) % folds
-    return [
-        fold == f for f in range(min(folds, math.ceil(ENOUGH_HELD_OUT * folds / K)))
-    ]

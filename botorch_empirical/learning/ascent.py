@@ -24,7 +24,7 @@ from botorch_empirical.em.points import distinct_rows, greedy_log_det
 from botorch_empirical.em.pretrain import checked_tuner
 from botorch_empirical.em.scaling import match_units, outcome_unit, scaled
 from botorch_empirical.em.search import Search, linear
-from botorch_empirical.em.subsets import Subsets, draw_rows, permutation
+from botorch_empirical.em.subsets import Subsets, draw_rows, sample_tasks
 from botorch_empirical.em.tuning import Tuner
 from botorch_empirical.learning.likelihood import observed_log_likelihoods
 from botorch_empirical.learning.parameters import log_hyperprior, variables_of
@@ -164,9 +164,7 @@ class KernelStep:
 
     def _draw(self, tasks: Tasks, generator: torch.Generator) -> Subsets:
         if self.subsample is not None:
-            tasks = tasks.select(
-                permutation(len(tasks), generator, tasks.X) < self.subsample
-            )
+            tasks = sample_tasks(tasks, self.subsample, generator)
         return draw_rows(tasks, SUBSET_SIZE, MAX_ROWS, generator)
 
 

@@ -25,6 +25,7 @@ from botorch_empirical.gaussian import (
     diagonal,
     expected_log_density,
     log_det,
+    try_cholesky,
 )
 from botorch_empirical.learning.base import SelfFittingMLL, in_float64
 from botorch_empirical.learning.parameters import log_hyperprior, variables_of
@@ -58,7 +59,7 @@ class Target:
         self.X, self.mu, S = (x.detach().to(torch.float64, copy=True) for x in given)
         self.variance = diagonal(S).mean()
         self.jitter = JITTER * self.variance
-        L, failed = torch.linalg.cholesky_ex(add_diagonal(S, self.jitter).T)
+        L, failed = try_cholesky(add_diagonal(S, self.jitter))
         if not failed and diagonal(L).min().square() > 100 * self.jitter:
             self.root, self.entropy = L, (log_det(L) + len(L) * (1 + LOG_2PI)) / 2
             return
@@ -75,8 +76,8 @@ class Target:
         """`-KL(N(mu, Sigma) || N(m(X), k(X, X)))`; `like` has the modules' dtype."""
         X = self.X.to(like)
         K = add_diagonal(gram(kernel, X).to(self.X), self.jitter)
-        root = torch.cat([self.root, (self.mu - mean(X).to(self.X))[:, None]], 1)
-        return expected_log_density(root, K) + self.entropy
+        shift = self.mu - mean(X).to(self.X)
+        return expected_log_density(shift, self.root, K) + self.entropy
 
     def fit(self, mean: Mean, kernel: Kernel) -> None:
         unit = float(self.variance + self.mu.var(correction=0)) ** 0.5
@@ -92,7 +93,7 @@ class Target:
             match_lengthscales(self.X, kernel)
             match_units(self.X, self.mu, mean, kernel, self.variance)
             variables = variables_of(mean, unit) + variables_of(kernel, unit)
-            Search(objective, variables).lbfgs(max_iter=200, tolerance=1e-10)
+            Search(objective, variables).lbfgs(max_iter=200, tolerance=1e-7)
 
 
 def fit_kernel_to_em_prior(

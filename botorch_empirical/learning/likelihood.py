@@ -15,13 +15,13 @@ from torch import Tensor
 from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
 from botorch_empirical.em.base import Moments, gram
 from botorch_empirical.em.engine import run_em
+from botorch_empirical.em.folds import fold_masks
 from botorch_empirical.em.inducing import InducingLayout
 from botorch_empirical.em.layout import build_layout, refuse_too_many
 from botorch_empirical.em.scaling import outcome_unit
 from botorch_empirical.em.search import Search
 from botorch_empirical.em.statistics import Layout
 from botorch_empirical.em.subsets import Subsets, subsets_at
-from botorch_empirical.em.tuning import fold_masks
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import add_diagonal, interpolation_root, whiten
 from botorch_empirical.learning.base import SelfFittingMLL

@@ -9,7 +9,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from botorch_empirical.em.base import gram
+from botorch_empirical.em.base import gram, variances
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import interpolation_root, whiten
 
@@ -29,6 +29,8 @@ def frozen_copy(module: AnyModule) -> AnyModule:
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, without the copies that matmul makes when batches broadcast."""
+    if b.ndim == 2:
+        return (a.flatten(end_dim=-2) @ b).unflatten(0, a.shape[:-1])
     return torch.einsum("...ij,...jk->...ik", a, b)
 
 
@@ -38,13 +40,18 @@ def dense_kernel(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:
     if n1 == 0 or n2 == 0:
         batches = x1.shape[:-2], x2.shape[:-2], kernel.batch_shape
         return x1.new_zeros(*torch.broadcast_shapes(*batches), n1, n2)
-    if x1.ndim > 2 and not kernel.batch_shape:
+    if x1.ndim > 2 and not _is_batched(kernel):
         flat = x1.flatten(end_dim=-2)
         if x2.ndim == 2:
             return gram(kernel, flat, x2).reshape(*x1.shape[:-1], n2)
         if x1 is x2 and n1 == 1:
-            return kernel(flat, diag=True).reshape(*x1.shape[:-1], 1)
+            return variances(kernel, flat).reshape(*x1.shape[:-1], 1)
     return gram(kernel, x1, None if x2 is x1 else x2)
+
+
+def _is_batched(kernel: Kernel) -> bool:
+    """`bool(kernel.batch_shape)`, without that property's slow broadcasting."""
+    return any(getattr(part, "_batch_shape", None) for part in kernel.modules())
 
 
 class Basis(nn.Module):

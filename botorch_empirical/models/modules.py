@@ -127,9 +127,10 @@ class EmpiricalKernel(EagerKernel):
             left = right = self.basis.project(x, features, self.root)
         if not self.basis.has_residual:
             return Embedding(x, left, right)
-        explained = self.residual[..., None, None] * features
+        residual = self.residual[..., None, None]
         if self.root is None:
-            return Embedding(x, left - explained, right)
+            return Embedding(x, left.addcmul(residual, features, value=-1), right)
+        explained = residual * features
         return Embedding(
             x, side_by_side([left, -explained]), side_by_side([right, features])
         )
@@ -139,7 +140,7 @@ class EmpiricalKernel(EagerKernel):
         covariance = product(a.left, b.right.mT)
         if self.basis.has_residual:
             base = dense_kernel(self.basis.kernel, a.x, b.x)
-            covariance = covariance + self.residual[..., None, None] * base
+            covariance = covariance.addcmul(self.residual[..., None, None], base)
         if self.additive is not None:
             covariance = covariance + dense_kernel(self.additive, a.x, b.x)
         return covariance

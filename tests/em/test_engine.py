@@ -87,6 +87,12 @@ def test_reductions_that_are_not_kept_give_the_same_result(monkeypatch):
     assert_matches_naive(draw(inputs), Z)
 
 
+def test_tasks_that_span_several_panels_and_batches(monkeypatch):
+    monkeypatch.setattr("botorch_empirical.gaussian.panels.BLOCK", 4)
+    monkeypatch.setattr(inducing, "BATCH_ELEMENTS", 250)
+    assert_matches_naive(draw([points(11) for _ in range(5)]), points(8))
+
+
 def test_long_tasks_of_repeats_are_exact_in_blocks(monkeypatch):
     monkeypatch.setattr("botorch_empirical.em.layout.MAX_EXACT_ROWS", 12)
     monkeypatch.setattr(inducing, "MAX_EXACT_ROWS", 12)

@@ -1,0 +1,51 @@
+"""A Cholesky factorisation by block columns, which never forms the upper triangle.
+
+Its work is in matrix products, so it uses every core, for one matrix or for many.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from botorch_empirical.gaussian.dense import BLOCK, cholesky, diagonal, whiten
+
+
+class Panel(NamedTuple):
+    """w columns of b lower factors."""
+
+    block: Tensor  # b x w x w, on the diagonal
+    below: Tensor  # b x rows x w
+
+
+def factor_panels(
+    columns: Callable[[slice], Tensor],
+    n: int,
+    factor: Callable[[Tensor], Tensor] = cholesky,
+) -> list[Panel]:
+    """The factors L of `b x n x n` covariances.
+
+    Args:
+        columns: Makes a new tensor of some columns, from their diagonal block down.
+            If it appends the rows of a matrix B, the panels end with `B L^-T`.
+        n: The number of columns.
+        factor: Factorises a diagonal block.
+    """
+    panels: list[Panel] = []
+    for start in range(0, max(n, 1), BLOCK):
+        part = columns(slice(start, min(start + BLOCK, n)))
+        _, height, width = part.shape
+        for earlier in panels:
+            rows = earlier.below[:, -height:]
+            part.baddbmm_(rows, rows[:, :width].mT, alpha=-1)
+        block = factor(part[:, :width])
+        panels.append(Panel(block, whiten(block, part[:, width:].mT).mT))
+    return panels
+
+
+def pivots(panels: list[Panel]) -> Tensor:
+    """The `b x n` diagonals of the factors."""
+    return torch.cat([diagonal(panel.block) for panel in panels], -1)
