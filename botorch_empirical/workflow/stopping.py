@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from botorch_empirical.curves.family import CurveFamily
 from botorch_empirical.curves.mixture import DOF
 from botorch_empirical.errors import InputError
+from botorch_empirical.workflow.outputs import SeparateOutputs
 
 if TYPE_CHECKING:
     from botorch_empirical.workflow.prior import EmpiricalPrior
@@ -63,7 +64,7 @@ class StopRule:
             )
         if not 0 < self.risk < 1:
             raise InputError(f"risk must lie between 0 and 1, not {self.risk!r}.")
-        if self.output not in range(self._outputs):
+        if self.output not in range(self.prior.family.outputs):
             raise InputError(f"The prior has no curve output {self.output}.")
         if not math.isfinite(self._end):
             raise InputError(f"final_step must be finite, not {self.final_step!r}.")
@@ -72,9 +73,17 @@ class StopRule:
     def _batched(self) -> bool:
         return isinstance(self.prior.family, CurveFamily)
 
+    @cached_property
+    def _prior(self) -> EmpiricalPrior:
+        """Without the outputs that have priors of their own, and so tell nothing."""
+        family = self.prior.family
+        if isinstance(family, SeparateOutputs):
+            return replace(self.prior, family=family.families[self.output])
+        return self.prior
+
     @property
-    def _outputs(self) -> int:
-        return getattr(self.prior.family, "outputs", 1)
+    def _column(self) -> int:
+        return self.output if self._batched else 0
 
     @property
     def _end(self) -> float:
@@ -85,16 +94,15 @@ class StopRule:
     @property
     def _sign(self) -> float:
         maximize = self.prior.maximize if self.maximize is None else self.maximize
-        return 1.0 if np.broadcast_to(maximize, self._outputs)[self.output] else -1.0
+        return 1.0 if maximize else -1.0
 
     @cached_property
     def _quartiles(self) -> list[float]:
         """Of the final value of a run about which nothing is known."""
         nothing = self.prior.bounds.new_empty(0)
         levels = nothing.new_tensor([0.25, 0.75])
-        return (
-            self._final(nothing, nothing).quantile(levels)[:, 0, self.output].tolist()
-        )
+        quartiles = self._final(nothing, nothing).quantile(levels)
+        return quartiles[:, 0, self._column].tolist()
 
     @property
     def _spread(self) -> float:
@@ -135,22 +143,22 @@ class StopRule:
 
     def _chance_and_gain(self, x: Tensor, y: Tensor, best: float) -> Tensor:
         if not self._batched:
-            seen = y[0].isfinite()
             sampler = SobolQMCNormalSampler(torch.Size([2048]), seed=0)
-            lead = self._sign * (sampler(self._final(x[0, seen], y[0, seen])) - best)
+            lead = self._sign * (sampler(self._final(x[0], y[0])) - best)
             return torch.stack([(lead > 0).to(y).mean(), lead.relu().mean()])[:, None]
         final, zero = self._final(x, y).marginals, y.new_zeros(())
         lead = final._replace(location=self._sign * (final.location - best))
         # However calm a run has been, its tails stay as heavy as the prior's.
         gain = lead._replace(dof=zero + DOF).expected_excess(zero)
-        return torch.stack([(1 - lead.cdf(zero)).clamp(0, 1), gain])[
-            ..., 0, self.output
-        ]
+        chance = (1 - lead.cdf(zero)).clamp(0, 1)
+        return torch.stack([chance, gain])[..., 0, self.output]
 
     def _final(self, x: Tensor, y: Tensor) -> Any:
-        Y = y.new_full((*y.shape, self._outputs), torch.nan)
-        Y[..., self.output] = y
-        model = self.prior.condition(x.unsqueeze(-1), Y)
+        if y.ndim == 1:  # not every prior takes NaN
+            x, y = x[~y.isnan()], y[~y.isnan()]
+        Y = y.new_full((*y.shape, self._prior.family.outputs), torch.nan)
+        Y[..., self._column] = y
+        model = self._prior.condition(x.unsqueeze(-1), Y)
         return model.posterior(x.new_tensor([[self._end]]), observation_noise=True)
 
     def _reports(self, steps: Curves, values: Curves) -> tuple[Tensor, Tensor]:

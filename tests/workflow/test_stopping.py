@@ -112,9 +112,13 @@ def test_final_step_and_output_choose_what_is_forecast(rule):
     assert chance(EPOCHS[:9], run[:9], run[-1] + 8) < 0.1
 
 
-def test_a_history_too_small_for_a_curve_prior_still_serves():
-    history = [ExperimentDataset(EPOCHS[:, None], y) for y in losses(3)]
-    rule = StopRule(fit_prior(history, maximize=False))
+@pytest.mark.parametrize("output", [0, 1])
+def test_a_history_too_small_for_a_curve_prior_still_serves(output):
+    Y = torch.cat([100 * losses(3, seed=1)] * output + [losses(3)], -1)
+    history = [ExperimentDataset(EPOCHS[:, None], y) for y in Y]
+    rule = StopRule(fit_prior(history, maximize=False), output=output)
+    with_gap = rule.final_value([1, 2, 3], [1.6, math.nan, 1.3])
+    assert_close(with_gap.mean, rule.final_value([1, 3], [1.6, 1.3]).mean)
     runs = [WINNER[:12], 2 + WINNER[:15]]
     assert rule.should_stop(EPOCHS, runs, BEST).tolist() == [False, True]
 
