@@ -10,21 +10,46 @@ from torch import Tensor
 from botorch_empirical.curves.blend import Blend
 from botorch_empirical.curves.family import CurveFamily
 from botorch_empirical.curves.grid import Grid
-from botorch_empirical.curves.mixture import Mixture
+from botorch_empirical.curves.mixture import Components
 from botorch_empirical.gaussian import diagonal
 
+NOISES = tuple(1e-2 / 16**i for i in range(6))  # variances, for standardised curves
+NOISIER_WEIGHT = 0.01
 
-def as_family(
-    grid: Grid, mixture: Mixture, white: Tensor, **settings: Tensor
-) -> CurveFamily:
-    """A pool of one mixture, whose structure has this `C x M x M` white part."""
-    root, noise = signal_and_noise(mixture.covariance, white)
-    m, ones = grid.outputs, mixture.mean.new_ones
-    prior = mixture.weights[None, :, None].repeat(1, 1, m)
+
+def as_family(grid: Grid, components: Components, **settings: Tensor) -> CurveFamily:
+    """A pool of one mixture, with these settings of its `Blend`."""
+    root, noise = signal_and_noise(components.covariance, components.white)
+    m, ones = grid.outputs, noise.new_ones
+    prior = components.weights[None, :, None].repeat(1, 1, m)
     blend = Blend(
         ones(1), ones(1) * m > 1, prior, ones(1, m), 0 * ones(1, m), ones(1, m)
     )
-    return CurveFamily(grid, mixture.mean, root, noise, blend._replace(**settings))
+    return CurveFamily(grid, components.mean, root, noise, blend._replace(**settings))
+
+
+def with_noisier(grid: Grid, components: Components) -> Components:
+    """Add the whole mixture as one rare component at each noise well above its own.
+
+    A component's one scale multiplies signal and noise. Without these, the noise of
+    a curve that is rougher than all of the history would be taken for signal.
+    """
+    weights, mean, covariance, white = components
+    noisiest = min(
+        diagonal(white)[:, grid.output == output].median(1).values.max()
+        for output in range(grid.outputs)
+    )
+    levels = mean.new_tensor([level for level in NOISES if level > 4 * noisiest])
+    added = torch.diag_embed(levels[:, None].expand(-1, mean.shape[1]))
+    rare, centre = torch.full_like(levels, NOISIER_WEIGHT), weights @ mean
+    between = (mean - centre).T * weights @ (mean - centre)
+    whole = torch.tensordot(weights, covariance, 1) + between
+    return Components(
+        torch.cat([weights * (1 - rare.sum()), rare]),
+        torch.cat([mean, centre.expand(len(levels), -1)]),
+        torch.cat([covariance, whole + added]),
+        torch.cat([white, torch.tensordot(weights, white, 1) + added]),
+    )
 
 
 def signal_and_noise(covariance: Tensor, white: Tensor) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,9 @@ MAX_STEPS = 1024
 
 TRUSTS = (1.0, 0.5, 0.25)
 SWITCHES = (0.0, 0.01, 0.03, 0.1, 0.2, 0.3)
-INFLATIONS = (0.7, 1.0, 1.4, 2.0, 3.0, 5.0, 10.0)
+# None is below 1. Heavy tails cover too much while little is seen, and a factor that
+# made up for it would leave later forecasts covering too little.
+INFLATIONS = (1.0, 1.4, 2.0, 3.0, 5.0, 10.0)
 COVERAGE = 0.95
 UNDERCOVERAGE_COST = 15.0  # nats for each value, times the gap in coverage
 OVERCOVERAGE_COST = 3.0
@@ -113,6 +115,12 @@ def _forecast(
     ]
 
 
+def group_means(values: Tensor, group: Tensor, groups: int) -> Tensor:
+    """The `... x groups` means of `... x P` values; zero for a group without any."""
+    member = torch.nn.functional.one_hot(group, groups).to(values)
+    return values @ member / member.sum(0).clamp_min(1)
+
+
 def calibrate(trials: list[Trial], cover: bool) -> tuple[float, dict[str, Tensor]]:
     """The best mean log-density, and the `1 x m` settings of `Blend` that give it.
 
@@ -137,13 +145,12 @@ def calibrate(trials: list[Trial], cover: bool) -> tuple[float, dict[str, Tensor
             level = inflated.component_cdf(trial.y)
             levels.append(torch.einsum("wpc,ipc->wip", weights, level))
 
-    output = torch.cat([trial.output for trial in trials])
-    averaging = torch.nn.functional.one_hot(output, like.shape[-1]).to(like)
-    averaging = averaging / averaging.sum(0).clamp_min(1)
-    scores = torch.cat(densities, -1).log().clamp_min(WORST_LOG_DENSITY) @ averaging
+    output, m = torch.cat([trial.output for trial in trials]), like.shape[-1]
+    scores = torch.cat(densities, -1).log().clamp_min(WORST_LOG_DENSITY)
+    scores = group_means(scores, output, m)
     if cover:
         inside = (2 * torch.cat(levels, -1) - 1).abs() < COVERAGE
-        excess = (inside.to(like) - COVERAGE) @ averaging
+        excess = group_means(inside.to(like) - COVERAGE, output, m)
         scores = scores - OVERCOVERAGE_COST * excess.relu()
         scores = scores - UNDERCOVERAGE_COST * (-excess).relu()
     scores, inflation = scores.max(1)

@@ -10,13 +10,20 @@ import torch
 from torch import Tensor
 
 from botorch_empirical.curves import assembly
-from botorch_empirical.curves.calibration import Trial, calibrate, hold_out
+from botorch_empirical.curves.calibration import (
+    Trial,
+    calibrate,
+    group_means,
+    hold_out,
+)
+from botorch_empirical.curves.dense import dense_moments
 from botorch_empirical.curves.family import CurveFamily
-from botorch_empirical.curves.mixture import Mixture, MixtureEM
+from botorch_empirical.curves.mixture import Components, Mixture, MixtureEM
 from botorch_empirical.curves.table import (
     Table,
     by_step,
     centre_and_reach,
+    effective_count,
     standardised,
     subsample,
     tabulate,
@@ -29,9 +36,17 @@ MIN_TASKS = 6
 MAX_OUTPUTS = 12
 STEPS = 8  # of EM; more fit the history better and held-out curves no better
 STRENGTHS = (1.0, 0.15, 8.0)  # of the shrinkage, in curves for each knot
-JOINT_SHARES = (0.0, 0.25, 0.5, 0.75, 0.95)
+JOINT_SHARES = (0.25, 0.5, 0.75, 0.95)
 HARM = 5.0  # how much more one output's loss counts than the mean gain
 CHANCE_GAIN = 0.25  # in nats, over the root of the number of curves
+
+
+class _Candidate(NamedTuple):
+    count: int  # of components
+    strength: float
+
+
+DENSE = _Candidate(1, 0.0)  # no shrinkage: sample moments, plus what they miss
 
 
 class _Fit(NamedTuple):
@@ -105,7 +120,8 @@ class _Search:
         seed: int,
         tick: Callable[[], object],
     ) -> None:
-        self.grid, self.fold, self.seed, self.tick = table.grid, fold, seed, tick
+        self.table, self.fold, self.seed, self.tick = table, fold, seed, tick
+        self.grid = table.grid
         self.em = MixtureEM(table)
         self.held_out = [
             tasks.rows((fold == f)[tasks.task] & tasks.Y.isfinite().any(-1))
@@ -116,72 +132,113 @@ class _Search:
         # A component costs knots^3 to fit and rows^3 to condition.
         limit = min(curves // 4, 1500 // knots, 2**21 // rows**2)
         self.most = max(1, min(limit, 14 if self.em.nested else 5))
-        self.judges = range(FOLDS if curves < 300 else 1)
+        effective = effective_count(self.em.filled)
+        self.judges = range(FOLDS if effective < 300 else 1)
+        self.chance = CHANCE_GAIN / effective**0.5
         steps = STEPS if self.em.nested else 3 * STEPS  # gaps slow EM down
         self.pooled = [
             self.em.pooled(fold != f, knots * STRENGTHS[0], steps) for f in range(FOLDS)
         ]
-        self.trials: dict[tuple[int, int, float], Trial] = {}
-        self.mixtures: dict[tuple[int, int, float], Mixture] = {}
+        self.scores: dict[_Candidate, float] = {}
+        self.trials: dict[tuple[int, _Candidate], tuple[CurveFamily, Trial]] = {}
+        self.mixtures: dict[tuple[int, _Candidate], Mixture] = {}
 
     def run(self) -> _Fit:
         counts = sorted({1, min(3, self.most), self.most})
-        scores = {(c, STRENGTHS[0]): self.score(c, STRENGTHS[0]) for c in counts}
-        count, _ = max(scores, key=scores.__getitem__)
-        scores |= {(count, s): self.score(count, s) for s in STRENGTHS[1:]}
-        count, strength = max(scores, key=scores.__getitem__)
+        count = max((_Candidate(c, STRENGTHS[0]) for c in counts), key=self.score).count
+        candidates = [_Candidate(count, strength) for strength in STRENGTHS]
+        best = max(candidates, key=self.score)
+        # Having no settings to choose, sample moments get the benefit of the doubt.
+        if self.is_dense() and self.score(DENSE) > self.score(best) - self.chance:
+            best = DENSE
 
-        mixtures = [self.mixture(f, count, strength) for f in range(FOLDS)]
-        trials = [self.trial(f, count, strength) for f in range(FOLDS)]
-        _, settings = calibrate(trials, cover=True)
-        # Each fold's mixture then sees all curves. They still differ, and so their
-        # pool forecasts better than any one of them.
-        everything, curves = self.fold >= 0, strength * len(self.grid.steps)
-        final = [self.em.improve(m, everything, curves, STEPS // 2) for m in mixtures]
-        members = [self.family(m, **settings) for m in final]
-        return _Fit(
-            assembly.pool(members, [1.0] * len(members)),
-            [self.family(mixture, **settings) for mixture in mixtures],
-        )
+        folds, trials = zip(*(self.trial(f, best) for f in range(FOLDS)), strict=True)
+        _, settings = calibrate(list(trials), cover=True)
+        wider = (assembly.with_noisier(self.grid, each) for each in self.refitted(best))
+        members = [assembly.as_family(self.grid, each, **settings) for each in wider]
+        tuned = [replace(f, blend=f.blend._replace(**settings)) for f in folds]
+        return _Fit(assembly.pool(members, [1.0] * FOLDS), tuned)
 
-    def score(self, count: int, strength: float) -> float:
-        trials = [self.trial(f, count, strength) for f in self.judges]
-        return calibrate(trials, cover=False)[0]
+    def is_dense(self) -> bool:
+        grid, Y, Yvar = self.table
+        plain = grid.outputs == 1 and len(grid.steps) > 1 and Yvar is None
+        return plain and bool(Y.isfinite().all())
 
-    def trial(self, f: int, count: int, strength: float) -> Trial:
-        if (key := (f, count, strength)) not in self.trials:
-            family = self.family(self.mixture(*key))
-            self.trials[key] = hold_out(family, self.held_out[f], self.most)
-        return self.trials[key]
+    def score(self, candidate: _Candidate) -> float:
+        if candidate not in self.scores:
+            trials = [self.trial(f, candidate)[1] for f in self.judges]
+            self.scores[candidate] = calibrate(trials, cover=False)[0]
+        return self.scores[candidate]
 
-    def family(self, mixture: Mixture, **settings: Tensor) -> CurveFamily:
-        mixture, white = self.em.in_grid_order(mixture)
-        return assembly.as_family(self.grid, mixture, white, **settings)
+    def trial(self, f: int, candidate: _Candidate) -> tuple[CurveFamily, Trial]:
+        """The family that has not seen fold f, and its forecasts of that fold."""
+        if (f, candidate) not in self.trials:
+            if candidate == DENSE:
+                components = self.dense(self.fold != f, self.pooled[f])
+            else:
+                components = self.em.components(self.mixture(f, candidate))
+            family = assembly.as_family(self.grid, components)
+            trial = hold_out(family, self.held_out[f], self.most)
+            self.trials[f, candidate] = family, trial
+        return self.trials[f, candidate]
 
-    def mixture(self, f: int, count: int, strength: float) -> Mixture:
+    def refitted(self, candidate: _Candidate) -> list[Components]:
+        """Each fold's fit, once it has seen all curves.
+
+        Mixtures then still differ, so their pool forecasts better than any one.
+        """
+        everything, curves = self.fold >= 0, candidate.strength * len(self.grid.steps)
+        if candidate == DENSE:
+            return [self.dense(everything, self.pooled[0])] * FOLDS
+        mixtures = (self.mixture(f, candidate) for f in range(FOLDS))
+        final = (self.em.improve(m, everything, curves, STEPS // 2) for m in mixtures)
+        return [self.em.components(mixture) for mixture in final]
+
+    def dense(self, use: Tensor, pooled: Mixture) -> Components:
+        """Keeps what no structure has, such as seasons. `pooled` tells the noise."""
+        mean, covariance = dense_moments(self.grid.steps, self.table.Y[use])
+        components = self.em.components(pooled)
+        return components._replace(mean=mean[None], covariance=covariance[None])
+
+    def mixture(self, f: int, candidate: _Candidate) -> Mixture:
         """Fitted without fold f. Other strengths start from the fit at the first."""
-        key, use = (f, count, strength), self.fold != f
-        if key not in self.mixtures:
-            curves = strength * len(self.grid.steps)
+        (count, strength), use = candidate, self.fold != f
+        if (f, candidate) not in self.mixtures:
+            curves, steps = strength * len(self.grid.steps), STEPS // 2
             if strength != STRENGTHS[0]:
-                start, steps = self.mixture(f, count, STRENGTHS[0]), STEPS // 2
+                start = self.mixture(f, _Candidate(count, STRENGTHS[0]))
             elif count == 1:
-                start, steps = self.pooled[f], STEPS // 2
+                start = self.pooled[f]
             else:
                 generator = torch.Generator().manual_seed(self.seed + f)
                 start = self.em.split(self.pooled[f], use, curves, count, generator)
                 steps = STEPS
-            self.mixtures[key] = self.em.improve(start, use, curves, steps)
+            self.mixtures[f, candidate] = self.em.improve(start, use, curves, steps)
             self.tick()
-        return self.mixtures[key]
+        return self.mixtures[f, candidate]
 
 
 def _with_joint(fits: list[_Fit], search: _Search) -> CurveFamily:
-    """Independent outputs, pooled with as much of a joint fit as helps each of them."""
-    grid, joint = search.grid, search.run()
+    """Independent outputs, pooled with a joint fit if they inform one another."""
+    joint = search.run()
+    gain = _joint_gain(fits, joint, search)
+    family = assembly.independent(search.grid, [fit.family for fit in fits])
+    # A link shows where another output was seen for longer. Elsewhere its gain is
+    # as small as the noise of a few held-out curves, which must not veto it.
+    if _merit(gain[0, :, 0]) <= CHANCE_GAIN / len(search.fold) ** 0.5:
+        return family
+    share = JOINT_SHARES[_merit(gain.flatten(1)).argmax()]
+    return assembly.pool([family, joint.family], [1 - share, share])
+
+
+def _joint_gain(fits: list[_Fit], joint: _Fit, search: _Search) -> Tensor:
+    """The `shares x m x 3` held-out log scores of pools, over independent outputs'.
+
+    Each output is seen for less than the others, as long, or longer.
+    """
     gains, groups = [], []
     for f, tasks in enumerate(search.held_out):
-        apart = assembly.independent(grid, [fit.folds[f] for fit in fits])
+        apart = assembly.independent(search.grid, [fit.folds[f] for fit in fits])
         alone, together = (
             hold_out(family, tasks, search.most) for family in (apart, joint.folds[f])
         )
@@ -189,12 +246,9 @@ def _with_joint(fits: list[_Fit], search: _Search) -> CurveFamily:
         shares = ratio.new_tensor(JOINT_SHARES)[:, None]
         gains.append((1 - shares + shares * ratio).log())
         groups.append(3 * alone.output + alone.lead + 1)
-    group = torch.nn.functional.one_hot(torch.cat(groups)).to(gains[0])
-    gain = torch.cat(gains, -1) @ group / group.sum(0).clamp_min(1)
-    merit = gain.mean(-1) - HARM * (-gain).relu().amax(-1)
-    convincing = merit.max() > CHANCE_GAIN / len(search.fold) ** 0.5
-    share = JOINT_SHARES[merit.argmax()] if convincing else 0.0
-    family = assembly.independent(grid, [fit.family for fit in fits])
-    return (
-        assembly.pool([family, joint.family], [1 - share, share]) if share else family
-    )
+    means = group_means(torch.cat(gains, -1), torch.cat(groups), 3 * len(fits))
+    return means.unflatten(-1, (-1, 3))
+
+
+def _merit(gains: Tensor) -> Tensor:
+    return gains.mean(-1) - HARM * (-gains).relu().amax(-1)

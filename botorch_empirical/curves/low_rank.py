@@ -8,27 +8,24 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from gpytorch.kernels import AdditiveKernel, Kernel, MaternKernel, ScaleKernel
+from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
+from botorch_empirical.curves.dense import sample_moments, unexplained
 from botorch_empirical.curves.grid import Grid, GridBasis
-from botorch_empirical.curves.structure import variance_components_step
 from botorch_empirical.data.datasets import CHUNK_ELEMENTS, ExperimentDataset, pack
 from botorch_empirical.em.base import gram
 from botorch_empirical.em.container import EMPriorContainer
 from botorch_empirical.em.layout import refuse_too_many
 from botorch_empirical.em.options import check_count, check_number
 from botorch_empirical.errors import InputError
-from botorch_empirical.gaussian import cholesky, leading_modes, symmetric_product
+from botorch_empirical.gaussian import leading_modes
 from botorch_empirical.models.basis import frozen_copy
 from botorch_empirical.models.em_gp import prior_modules
 from botorch_empirical.models.gp import PriorGP, noise_near
 from botorch_empirical.models.modules import EmpiricalKernel, EmpiricalMean
 from botorch_empirical.storage import Storable, storable
-
-FOLDS = 5
-PROBED_STEPS = 192
 
 
 @storable
@@ -75,7 +72,7 @@ class LowRankPrior(Storable):
         mean, root = sample_moments(Y, rank)
         if noise is not None:
             return cls(steps, mean, root, check_number("noise", noise))
-        return cls(steps, mean, root, *_unexplained(steps, Y, rank))
+        return cls(steps, mean, root, *unexplained(steps, Y, rank))
 
     @classmethod
     @torch.no_grad()
@@ -161,65 +158,6 @@ def _check_rank(rank: int | None) -> None:
         check_count("rank", rank)
 
 
-def sample_moments(Y: Tensor, rank: int | None) -> tuple[Tensor, Tensor]:
-    """The mean of `K x M` curves, and the leading modes of their covariance."""
-    (K, M), mean = Y.shape, Y.mean(0)
-    if K <= M:  # the K x K problem is the smaller one
-        centred = (Y - mean) / K**0.5
-        directions = leading_modes(centred @ centred.T, rank)
-        return mean, centred.T @ torch.nn.functional.normalize(
-            directions, dim=0, eps=1e-300
-        )
-    covariance = Y.new_zeros(M, M)
-    for rows in Y.split(max(1, CHUNK_ELEMENTS // M)):
-        centred = rows - mean
-        covariance += symmetric_product(centred.T, centred)
-    return mean, leading_modes(covariance / K, rank)
-
-
-def _unexplained(steps: Tensor, Y: Tensor, rank: int | None) -> tuple[float, Kernel]:
-    """The noise and Matérn kernels that make held-out runs of curves most likely."""
-    span = float(steps[-1] - steps[0])
-    kernels = [MaternKernel(nu).to(Y) for nu in (0.5, 2.5, 2.5)]
-    for kernel, share in zip(kernels, (1.0, 0.1, 1.0), strict=True):
-        kernel.lengthscale = Y.new_tensor(share * span)
-    if len(steps) > PROBED_STEPS:  # in pairs, which tell noise from a walk
-        probed = torch.linspace(0, len(steps) - 2, PROBED_STEPS // 2).long()
-        probed = torch.cat([probed, probed + 1]).unique()
-        steps, Y = steps[probed], Y[:, probed]
-    atoms = [
-        torch.diag(torch.ones_like(steps)),
-        *(gram(k, steps[:, None]) for k in kernels),
-    ]
-    unit = Y.std().clamp_min(1e-6 * Y.abs().max()).clamp_min(1e-100)
-    known, samples = [], []
-    for fold in torch.arange(len(Y)).tensor_split(min(FOLDS, len(Y))):
-        mean, root = sample_moments(
-            torch.cat([Y[: fold[0]], Y[fold[-1] + 1 :]]) / unit, rank
-        )
-        residuals = Y[fold] / unit - mean
-        known.append(root @ root.T)
-        samples.append(residuals.T @ residuals / len(fold))
-    weights = _atom_weights(*map(torch.stack, (atoms, known, samples))) * unit**2
-    scaled = [ScaleKernel(kernel).to(Y) for kernel in kernels]
-    for kernel, weight in zip(scaled, weights[1:], strict=True):
-        kernel.outputscale = weight
-    return float(weights[0]), AdditiveKernel(*scaled)
-
-
-def _atom_weights(atoms: Tensor, known: Tensor, samples: Tensor) -> Tensor:
-    """Weights w that fit `known + sum_j w_j atom_j` to the folds' covariances."""
-    weights = atoms.new_full((len(atoms), 1, 1), 0.01)
-    for _ in range(40):
-        precision = torch.cholesky_inverse(cholesky(known + (weights * atoms).sum(0)))
-        seen, expected = (
-            (atoms * matrices.sum(0)).sum((1, 2), keepdim=True)
-            for matrices in (precision @ samples @ precision, precision)
-        )
-        weights = variance_components_step(weights, seen, expected).clamp_min(1e-10)
-    return weights.flatten()
-
-
 def _dense_table(curves: Sequence[ExperimentDataset]) -> tuple[Tensor, Tensor]:
     """The `M` ascending steps and the `K x M` values."""
     curves = list(curves)
@@ -244,9 +182,8 @@ def _dense_table(curves: Sequence[ExperimentDataset]) -> tuple[Tensor, Tensor]:
                     f"Curve {i} does not have the steps and the one output of curve 0. "
                     "For such histories, use fit_prior."
                 )
-        Y[start : start + size] = torch.stack([curve.Y[:, 0] for curve in part])[
-            :, order
-        ]
+        values = torch.stack([curve.Y[:, 0] for curve in part])
+        Y[start : start + size] = values[:, order]
     if not Y.isfinite().all():
         task, row = (~Y.isfinite()).nonzero()[0].tolist()
         raise InputError(f"Y is NaN or infinite in task {task}, row {int(order[row])}.")

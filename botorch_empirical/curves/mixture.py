@@ -45,6 +45,15 @@ class Mixture(NamedTuple):
     theta: Tensor
 
 
+class Components(NamedTuple):
+    """A fitted `Mixture`, with the knots in the order of their grid."""
+
+    weights: Tensor
+    mean: Tensor
+    covariance: Tensor
+    white: Tensor  # the part of the covariance that is independent from step to step
+
+
 class _Sums(NamedTuple):
     """For each of C components and S stages, what its curves add up to."""
 
@@ -148,16 +157,11 @@ class MixtureEM:
             mixture = self._step(mixture, share, pull, strength, fitting=2)
         return mixture
 
-    def in_grid_order(self, mixture: Mixture) -> tuple[Mixture, Tensor]:
-        """The mixture, and the white part of its structure."""
+    def components(self, mixture: Mixture) -> Components:
         back = self.order.argsort()
-        covariance, white = (
-            matrices[:, back][:, :, back]
-            for matrices in (mixture.covariance, self.structure.white(mixture.theta))
-        )
-        return mixture._replace(
-            mean=mixture.mean[:, back], covariance=covariance
-        ), white
+        matrices = mixture.covariance, self.structure.white(mixture.theta)
+        covariance, white = (part[:, back][:, :, back] for part in matrices)
+        return Components(mixture.weights, mixture.mean[:, back], covariance, white)
 
     def _distances(self, mixture: Mixture) -> tuple[Tensor, Tensor]:
         parts = map(

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from botorch.acquisition.objective import ScalarizedPosteriorTransform
+from botorch.exceptions import UnsupportedError
 from botorch.models.transforms.input import InputTransform
 from botorch.models.transforms.outcome import OutcomeTransform
 from botorch.posteriors import GPyTorchPosterior, Posterior
@@ -131,6 +132,14 @@ class CurveGP(PriorGP):
         X, Y = self._data()
         prior = self._with_data(X[..., :0, :], Y[..., :0, :], None)
         return prior.posterior(inputs[0]).distribution
+
+    def forward(self, x: Tensor) -> NoReturn:
+        """Refuses the callers that assume one Gaussian prior."""
+        raise UnsupportedError(
+            "A curve model is a mixture, so closed forms for one Gaussian, such as "
+            "loo_cv, do not apply. To cross-validate, condition the prior on a batch "
+            "of copies of the curve, each with one value set to NaN."
+        )
 
     def _posterior(
         self, X: Tensor, noisy: bool | Tensor, dtype: torch.dtype

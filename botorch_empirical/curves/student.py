@@ -29,16 +29,6 @@ class StudentMixture(NamedTuple):
     squared_scale: Tensor
     dof: Tensor
 
-    @property
-    def mean(self) -> Tensor:
-        return (self.weights * self.location).sum(-1)
-
-    @property
-    def variance(self) -> Tensor:
-        within = self.squared_scale * (self.dof / (self.dof - 2))
-        between = (self.location - self.mean.unsqueeze(-1)).square()
-        return (self.weights * (within + between)).sum(-1)
-
     def log_prob(self, y: Tensor) -> Tensor:
         return (self.weights.log() + self.component_log_prob(y)).logsumexp(-1)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from botorch_empirical.curves.grid import Grid
 from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.em.points import distinct_rows
+from botorch_empirical.em.subsets import permutation
 
 MAX_TASKS = 2500  # bounds the time of a fit
 MAX_ROWS = 2_000_000
@@ -42,7 +43,7 @@ def subsample(
     limit = min(limit, max(LONGEST_KEPT, MAX_ROWS * len(tasks) // len(tasks.X)))
     if len(tasks) <= limit:
         return tasks
-    order = torch.randperm(len(tasks), generator=generator).to(tasks.X.device)
+    order = permutation(len(tasks), generator, tasks.X)
     ends = task_maximum(tasks, tasks.X)[order, 0]
     keep = torch.zeros_like(tasks.sizes, dtype=torch.bool)
     keep[order[:limit]] = True
@@ -164,6 +165,14 @@ def filled(Y: Tensor) -> Tensor:
     before, after = before.clamp(0, M - 1), after.clamp(0, M - 1)
     fraction = (column - before).to(Y) / (after - before).clamp_min(1)
     return Y.gather(1, before).lerp(Y.gather(1, after), fraction).nan_to_num()
+
+
+def effective_count(Y: Tensor) -> float:
+    """How many independent curves `K x M` are worth, if neighbours overlap."""
+    centred = Y - Y.mean(0)
+    total = centred.square().sum().clamp_min(1e-300)
+    correlation = max(0.0, float((centred[1:] * centred[:-1]).sum() / total))
+    return max(1.0, len(Y) * (1 - correlation) / (1 + correlation))
 
 
 def padded(tasks: Tasks) -> tuple[Tensor, Tensor, Tensor | None]:

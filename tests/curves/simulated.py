@@ -10,13 +10,14 @@ from botorch_empirical.data.datasets import ExperimentDataset, pack
 STEPS = torch.linspace(0, 1, 20, dtype=torch.float64).unsqueeze(-1)
 
 
-def losses(count, X=STEPS, seed=0):
-    """`count x n x 1` values. Some curves are ten times noisier than others."""
+def losses(count, X=STEPS, seed=0, noise=None):
+    """`count x n x 1` values. By default, some are ten times noisier than others."""
     generator = torch.Generator().manual_seed(seed)
-    floor, drop, rate, noise = torch.randn(4, count, 1, 1, generator=generator).double()
+    floor, drop, rate, rough = torch.randn(4, count, 1, 1, generator=generator).double()
     shocks = torch.randn(count, X.shape[-2], 1, generator=generator).double()
     curve = 1 + 0.3 * floor + (1 + 0.3 * drop) * (-4 * X * (0.2 * rate).exp()).exp()
-    return curve + torch.where(noise > 0.5, 0.05, 0.005) * shocks
+    noise = torch.where(rough > 0.5, 0.05, 0.005) if noise is None else noise
+    return curve + noise * shocks
 
 
 def cut_off(Y, longest=20):

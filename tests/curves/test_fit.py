@@ -2,11 +2,18 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from botorch_empirical import EmpiricalPrior, ExperimentDataset, fit_prior, suggest
+from botorch_empirical import (
+    EmpiricalPrior,
+    ExperimentDataset,
+    LowRankPrior,
+    fit_prior,
+    sliding_windows,
+    suggest,
+)
 from botorch_empirical.curves.family import CurveFamily
 from botorch_empirical.curves.mixture import MixtureEM
 from botorch_empirical.curves.structure import Structure
-from botorch_empirical.curves.table import subsample, tabulate
+from botorch_empirical.curves.table import effective_count, subsample, tabulate
 from botorch_empirical.data.datasets import Tasks, pack
 from tests.curves.simulated import (
     STEPS,
@@ -61,7 +68,49 @@ def test_early_stopped_curves_are_forecast_well():
 @pytest.mark.parametrize("history", [irregular, stretches, halving, long, known_noise])
 def test_other_layouts_are_forecast_well(history):
     error, coverage = error_and_coverage(fit(history()))
-    assert error < 0.35 and coverage > 0.87
+    assert error < 0.35 and coverage > 0.92
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_irregular_curves_get_honest_intervals(seed):
+    X = torch.rand(50, 40, 1, generator=torch.Generator().manual_seed(seed)).double()
+    prior = fit(list(map(ExperimentDataset, X, losses(50, X, seed))))
+    assert 0.92 < error_and_coverage(prior)[1] < 0.99
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.05])
+def test_noise_that_the_history_lacks_is_not_taken_for_signal(noise):
+    """The yardstick is a prior whose history had that noise."""
+    Y = losses(200, seed=9, noise=noise)
+
+    def error_and_deviation(history_noise):
+        prior = fit(cut_off(losses(40, noise=history_noise)))
+        final = prior.condition(STEPS[:7], Y[:, :7]).posterior(STEPS[-1:])
+        error = (final.mean - Y[:, -1:]).abs().mean()
+        return torch.stack([error, final.variance.sqrt().median()])
+
+    assert (error_and_deviation(0.0) < 1.5 * error_and_deviation(noise)).all()
+
+
+def test_windows_of_a_seasonal_series_are_forecast_as_by_their_sample_moments():
+    t = torch.arange(400, dtype=torch.float64)
+    series = 2e-4 * t**2 + torch.sin(t / 2) + 0.05 * torch.randn_like(t)
+    X = torch.linspace(0, 1, 60, dtype=torch.float64).unsqueeze(-1)
+    windows = [ExperimentDataset(X, w.Y) for w in sliding_windows(series[:340], 60, 3)]
+
+    def error(prior):
+        model = prior.condition(X[:30], series[340:370, None])
+        return (model.posterior(X[30:]).mean[:, 0] - series[370:]).abs().mean()
+
+    assert error(fit(windows)) < 1.2 * error(LowRankPrior.fit(windows))
+
+
+@pytest.mark.parametrize("copies", [1, 10])
+def test_repeated_neighbours_do_not_count_as_new_curves(copies):
+    Y = torch.randn(200, 50, dtype=torch.float64).repeat_interleave(copies, 0)
+    correlation = 1 - 1 / copies
+    expected = len(Y) * (1 - correlation) / (1 + correlation)
+    assert effective_count(Y) == pytest.approx(expected, rel=0.1)
 
 
 def test_uncertainty_grows_past_the_longest_curve():
@@ -126,23 +175,30 @@ def test_unrelated_outputs_lose_nothing():
 
 
 @pytest.mark.parametrize(
-    ("steps", "limit"), [(slice(1, None, 2), 0.4), (slice(-1, None), 0.7)]
+    ("steps", "count", "limit"),
+    [
+        (slice(1, None, 2), 30, 0.2),
+        (slice(-1, None), 100, 0.2),
+        (slice(-1, None), 30, 0.7),  # here the joint fit harms output 0, and is diluted
+    ],
 )
-def test_outputs_on_grids_of_their_own(steps, limit):
+def test_outputs_on_grids_of_their_own(steps, count, limit):
     """Without the other output, the error would be 0.8 deviations."""
-    full = two_outputs(130)
+    full = two_outputs(count + 100)
     Y = torch.full_like(full, torch.nan)
     Y[:, ::2, 0], Y[:, steps, 1] = full[:, ::2, 0], full[:, steps, 1]
     Y[::5, :, 1] = torch.nan
     rows = ~Y.isnan().all(-1)
     prior = fit(
-        [ExperimentDataset(STEPS[r], y[r]) for y, r in zip(Y[:30], rows, strict=False)]
+        [
+            ExperimentDataset(STEPS[r], y[r])
+            for y, r in zip(Y[:count], rows, strict=False)
+        ]
     )
     Y[..., 1] = torch.nan
-    mean = prior.condition(STEPS, Y[30:]).posterior(STEPS[-1:]).mean
-    assert (mean[:, 0, 1] - full[30:, -1, 1]).abs().mean() < limit * full[
-        :, -1, 1
-    ].std()
+    mean = prior.condition(STEPS, Y[count:]).posterior(STEPS[-1:]).mean
+    final = full[:, -1, 1]
+    assert (mean[:, 0, 1] - final[count:]).abs().mean() < limit * final.std()
 
 
 def test_stages_reach_the_regression_that_plain_em_takes_long_to_find():

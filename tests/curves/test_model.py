@@ -5,6 +5,8 @@ import torch
 from botorch.acquisition import LogExpectedImprovement
 from botorch.acquisition.multi_objective import logei
 from botorch.acquisition.objective import ScalarizedPosteriorTransform
+from botorch.cross_validation import loo_cv
+from botorch.exceptions import UnsupportedError
 from botorch.sampling.pathwise import get_matheron_path_model
 from hypothesis import given
 from hypothesis import strategies as st
@@ -121,8 +123,10 @@ def test_sequential_forecasts_equal_conditioning_on_each_prefix(noise):
     forecasts = family().sequential(X, Y, Yvar)
     for n in range(1, 4):
         model = family().condition(X[:, :n], Y[:, :n], noise and Yvar[:, :n])
-        mean, variance = (part.flatten() for part in moments(model, X[:, n, None]))
-        assert_close((forecasts.mean[:, n], forecasts.variance[:, n]), (mean, variance))
+        posterior = model.posterior(X[:, n, None], observation_noise=True)
+        for name in "cdf", "log_prob":
+            expected = getattr(posterior.marginals, name)(Y[:, n, None]).flatten()
+            assert_close(getattr(forecasts, name)(Y[..., 0])[:, n], expected)
 
 
 def test_several_outputs_work_in_botorch(monkeypatch):
@@ -137,6 +141,18 @@ def test_several_outputs_work_in_botorch(monkeypatch):
     assert score(X).isfinite().all()
     paths = get_matheron_path_model(model, torch.Size([500]))(LATER)
     assert (model.posterior(LATER).cdf(paths.median(0).values) - 0.5).abs().max() < 0.1
+
+
+def test_loo_cv_is_refused_and_the_way_that_it_names_works():
+    X, Y = STEPS[:6], losses(1)[0, :6]
+    with pytest.raises(UnsupportedError, match="loo_cv.*NaN"):
+        loo_cv(family().condition(X, Y))
+    left_out = torch.eye(6, dtype=torch.bool)
+    batch = family().condition(X, Y.where(~left_out[..., None], torch.nan))
+    alone = family().condition(X[~left_out[2]], Y[~left_out[2]])
+    assert_close(
+        [part[2] for part in moments(batch, X[:, None])], moments(alone, X[[2]])
+    )
 
 
 def test_single_precision_data_lose_nothing():
@@ -170,13 +186,11 @@ def test_interpolation_equals_numpy_and_leaves_a_valid_kernel(points):
     assert not kernel(torch.stack([steps, grid.output], -1)).to_dense().any()
 
 
-def test_student_mixture_moments_equal_integrals():
+def test_expected_excess_equals_its_integral():
     parts = [0.3, 0.7], [-1.0, 2.0], [4.0, 0.25], [5.0, 9.0]
     mixture = StudentMixture(*map(STEPS.new_tensor, parts))
     pairs = [
         (w, scipy.stats.t(n, m, s**0.5)) for w, m, s, n in zip(*parts, strict=True)
     ]
     excess = sum(w * t.expect(lambda y: y - 1, lb=1) for w, t in pairs)
-    variance = sum(w * t.moment(2) for w, t in pairs) - 1.1**2
     assert mixture.expected_excess(torch.tensor(1.0)).item() == pytest.approx(excess)
-    assert mixture.variance.item() == pytest.approx(variance)
