@@ -19,6 +19,7 @@ from functools import partial
 import numpy as np
 import optuna
 import pandas as pd
+import scipy.stats
 import torch
 from botorch.fit import fit_gpytorch_mll
 from gpytorch.kernels import MaternKernel, ScaleKernel
@@ -145,24 +146,25 @@ def future_crps(prior: CurveFamily, curves: Tensor, cuts: tuple) -> Tensor:
     """Each output's CRPS at every sixth epoch after its own cut."""
     seen = torch.arange(50)[:, None] < torch.tensor(cuts)
     model = prior.condition(EPOCHS, curves.where(seen, torch.nan))
-    draws = model.posterior(EPOCHS[1::6], observation_noise=True).sample(DRAWS)
-    scores = crps(draws, curves[:, 1::6]).mean(0)
+    posterior = model.posterior(EPOCHS[1::6], observation_noise=True)
+    scores = crps(posterior.sample(torch.Size([128])), curves[:, 1::6]).mean(0)
     return scores.where(~seen[1::6], torch.nan).nanmean(0)
 
 
 def outputs(args: argparse.Namespace) -> None:
-    """The joint prior's CRPS over that of one prior for each output."""
+    """The joint prior's CRPS over that of one prior for each output, by split."""
     print_header(
         "Outputs",
         "Curves",
         "Both seen for 10",
         "Seen for 5, the other for 25",
         "Seen for 25, the other for 5",
+        "Worst in one split",
     )
     for pair in PAIRS:
         for size in (50, 500):
             ratios = []
-            for seed in range(args.seeds or 1):
+            for seed in range(args.seeds or 8):
                 history, curves = split(args.data, pair, seed, size)
                 tasks, curves = pack(history, several_outputs=True), curves[-300:]
                 joint, *apart = (
@@ -175,9 +177,11 @@ def outputs(args: argparse.Namespace) -> None:
                         for i, prior in enumerate(apart)
                     ]
                     ratios.append(future_crps(joint, curves, cuts) / torch.cat(alone))
-            (a, b), (a5, b25), (a25, b5) = torch.stack(ratios).view(-1, 3, 2).mean(0)
-            cells = (f"{x:.2f}, {y:.2f}" for x, y in ((a, b), (a5, b5), (a25, b25)))
-            print_row(", ".join(pair), size, *cells)
+            by_split = torch.stack(ratios).view(-1, 6).numpy()
+            mean, error = by_split.mean(0), scipy.stats.sem(by_split)
+            a, b, a5, b25, a25, b5 = map("{:.3f} ± {:.3f}".format, mean, error)
+            cells = map(", ".join, (pair, (a, b), (a5, b5), (a25, b25)))
+            print_row(next(cells), size, *cells, f"{by_split.max():.2f}")
 
 
 def forecasters(windows: list, X: Tensor, Y: Tensor) -> Iterator[tuple[str, object]]:
@@ -212,14 +216,19 @@ def forecasts(args: argparse.Namespace) -> None:
         locate("co2_daily_mlo.csv", args.data), comment="#", names=names
     )
     ppm = table["ppm"].set_axis(pd.to_datetime(table[names[:3]]))
-    daily = ppm["1975":"2009"].resample("D").mean().interpolate()
-    ppm = ppm["2010":"2018-01-01"]
-    X = torch.tensor((ppm.index - ppm.index[0]).days.to_numpy(float)[:, None])
-    Y = torch.tensor(ppm.to_numpy()[:, None])
-    for name, model in forecasters(be.sliding_windows(daily, 3000), X[:1304], Y[:1304]):
-        with torch.no_grad():
-            future = model.posterior(X[1304:], observation_noise=True)
-            report("CO2", name, future.mean, future.variance.sqrt(), Y[1304:])
+    for year in args.years:
+        daily = ppm["1975" : str(year - 1)].resample("D").mean().interpolate()
+        new = ppm[str(year) : f"{year + 8}-01-01"]
+        X = torch.tensor((new.index - new.index[0]).days.to_numpy(float)[:, None])
+        Y, windows = (
+            torch.tensor(new.to_numpy()[:, None]),
+            be.sliding_windows(daily, 3000),
+        )
+        for name, model in forecasters(windows, X[:1304], Y[:1304]):
+            with torch.no_grad():
+                future = model.posterior(X[1304:], observation_noise=True)
+                moments = future.mean, future.variance.sqrt()
+            report(f"CO2 from {year}", name, *moments, Y[1304:])
 
 
 def fit_many(folder: Folder, count: int, steps: int) -> tuple[float, float]:
@@ -288,6 +297,9 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}")
     parser.add_argument("--data", help="a folder with the data; else they are fetched")
     parser.add_argument("--seeds", type=int)
+    parser.add_argument(
+        "--years", type=int, nargs="+", default=[2010], help="origins of CO2 forecasts"
+    )
     args = parser.parse_args()
     for name in args.parts or PARTS:
         torch.manual_seed(0)
