@@ -32,6 +32,8 @@ BANDWIDTHS = np.array([0.25, 0.5, 1, 2, 4])
 # Residuals are counted in bins, so the bootstrap costs the same for any amount of data.
 CENTRES = np.linspace(-6, 6, 97)
 EDGES = (CENTRES[1:] + CENTRES[:-1]) / 2
+_SQUARES = np.subtract.outer(CENTRES, CENTRES)[..., None] ** 2
+KERNEL = np.exp(-_SQUARES / (2 * BANDWIDTHS**2)).mean(-1)
 NORMAL_SHARES = np.diff(stats.norm.cdf(EDGES), prepend=0, append=1)
 MIN_DRAWS, MAX_DRAWS = 500, 4000
 
@@ -101,10 +103,8 @@ def shared_grid(tasks: Tasks) -> Tensor | None:
 
 def whitened_mmd(counts: np.ndarray) -> np.ndarray:
     """The squared MMD from N(0, 1) of each row of binned residuals."""
-    squares = np.subtract.outer(CENTRES, CENTRES)[..., None] ** 2
-    kernel = np.exp(-squares / (2 * BANDWIDTHS**2)).mean(-1)
     excess = counts / counts.sum(-1, keepdims=True) - NORMAL_SHARES
-    return (excess @ kernel * excess).sum(-1)
+    return (excess @ KERNEL * excess).sum(-1)
 
 
 def inversion(forecast: Forecast, tasks: Tasks) -> float:
@@ -139,8 +139,9 @@ def _bootstrap(first: int, later: int, seed: int) -> SmallestP:
     counts = [
         rng.multinomial(n, NORMAL_SHARES, BOOTSTRAP_DRAWS) for n in (first, later)
     ]
-    inverted = rng.standard_normal(BOOTSTRAP_DRAWS)
-    return SmallestP(misfit(counts[0], counts[1], inverted), SIDES)
+    draws = *counts, rng.standard_normal(BOOTSTRAP_DRAWS)
+    blocks = zip(*(np.array_split(part, 80) for part in draws), strict=True)  # in cache
+    return SmallestP(np.concatenate([misfit(*block) for block in blocks]), SIDES)
 
 
 def _task_table(residuals: Tensor, tasks: Tasks) -> pd.DataFrame:
