@@ -46,6 +46,10 @@ def plot_modes(
     stay at the first suggestion.
     """
     space = space_of(prior)
+    if isinstance(parameter, int) and not -len(space) <= parameter < len(space):
+        raise InputError(
+            f"There is no parameter {parameter}, only {len(space)} in all."
+        )
     p = space[parameter] if isinstance(parameter, str) else space.parameters[parameter]
     values = _sweep(prior, p)
     X = _best_point(prior).repeat(len(values), 1)
@@ -82,9 +86,8 @@ def plot_calibration(
         source: A prior, for the tasks held out while it was fitted, or the result of
             `check_prior`, for new ones.
     """
-    record = (
-        source if isinstance(source, PriorCheck) else getattr(source, "held_out", None)
-    )
+    checked = isinstance(source, PriorCheck)
+    record: Any = source if checked else getattr(source, "held_out", None)
     if record is None:
         raise InputError(
             "This prior keeps no held-out residuals. Plot check_prior(prior, datasets)."

@@ -112,3 +112,10 @@ def test_the_report_is_self_contained_and_keeps_names_as_text():
 
 def test_the_report_extrapolates_a_new_curve():
     assert "extrapolated" in render_report({"c": curve_prior()}, curve_table(2, seed=2))
+
+
+def test_mistakes_are_named():
+    with pytest.raises(InputError, match="no parameter 3"):
+        plotting.plot_modes(tuning_prior(), 3)
+    with pytest.raises(InputError, match="must map names to priors"):
+        render_report(tuning_prior())

@@ -28,7 +28,8 @@ def tidy(text: object) -> str:
 
 def key(name: object) -> str:
     """A header without its letter case, spacing or punctuation between words."""
-    return re.sub(r"[\s_-]+", "_", tidy(name).casefold())
+    letters = unicodedata.normalize("NFKC", tidy(name)).casefold()
+    return re.sub(r"[\s_-]+", "_", letters)
 
 
 def find_column(columns: Iterable[Any], name: str) -> Any:

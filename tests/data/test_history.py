@@ -105,7 +105,7 @@ def test_a_doubtful_column_is_asked_about(runs, column, values):
 
 
 def test_failed_and_pruned_runs_are_counted_and_never_used(runs):
-    runs["State"] = ["PRUNED"] * 2 + ["FAIL", "RUNNING"] + ["COMPLETE"] * (N - 4)
+    runs["State"] = ["PRUNED"] * 2 + ["FAIL", "RUNNING"] + ["COMPLETE", "ｄｏｎｅ"] * 28
     runs.loc[[10, 11], "loss"] = [np.nan, np.inf]
     runs.loc[12, "task"] = runs.loc[13, "solver"] = None
     history = read_history(runs, minimize="loss")
