@@ -8,6 +8,7 @@ Each case draws Gaussian classes and scales the rows to unit norm.
 from __future__ import annotations
 
 import argparse
+from itertools import product
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -15,6 +16,7 @@ import pandas as pd
 import torch
 from sklearn.linear_model import RidgeClassifier
 
+from benchmarks.tables import print_header, print_row
 from botorch_empirical.selection.coding import (
     coding_rate_reduction,
     excess_rate_reduction,
@@ -98,16 +100,16 @@ def main() -> None:
     crossed = run(
         [{"separation": s, "dimensions": d} for s in (0, 1.5, 3, 5) for d in DIMENSIONS]
     )
-    print("Rank correlation with accuracy\n")
-    print("| What varies |", " | ".join(CRITERIA), "|\n|---|---|---|---|---|")
+    print("Rank correlation with accuracy")
+    print_header("What varies", *CRITERIA)
     for name, table in (sweeps | {"separation and dimensions": crossed}).items():
         scores = table[CRITERIA].corrwith(table["accuracy"], method="spearman")
-        print(f"| {name} |", " | ".join(f"{score:.2f}" for score in scores), "|")
-    print("\n| Dimensions | Raw, no separation | Raw, separation 3 ", end="")
-    print("| Excess, no separation | Excess, separation 3 |\n|---|---|---|---|---|")
+        print_row(name, *(f"{score:.2f}" for score in scores))
+    cases = product(["Raw", "Excess"], ["classes alike", "classes apart"])
+    print_header("Dimensions", *map(", ".join, cases))
     for d, table in crossed[crossed["separation"].isin([0, 3])].groupby("dimensions"):
         values = table[CRITERIA[:2]].to_numpy().T.flatten()
-        print(f"| {d} |", " | ".join(f"{value:.2f}" for value in values), "|")
+        print_row(d, *(f"{value:.2f}" for value in values))
     if args.plot:
         plot(sweeps, crossed, args.plot)
 

@@ -3,8 +3,11 @@
     python -m benchmarks.speed [SECTION ...] [--data FOLDER] [--only TEXT]
 
 Each measurement runs in a process of its own. A time is the median of up to five
-runs, or of fewer once a second is spent. Memory is the process's peak above its
+runs, or of fewer once 0.5 s are spent. Memory is the process's peak above its
 imports, inputs included; for the command line it is the whole command's.
+
+A baseline that is marked "alone" does only part of the job, and is a floor. One that
+would take long, or gigabytes, on a large input is run on the small one only.
 
 `protocol` and `matmul` read the public data. The other sections make their own.
 """
@@ -39,7 +42,7 @@ SECTIONS = [
     "tools",
     "scale",
 ]
-RUNS, ENOUGH_SECONDS = 5, 1.0
+RUNS, ENOUGH_SECONDS = 5, 0.5
 RSS_PER_MEGABYTE = 2**20 if sys.platform == "darwin" else 2**10
 
 
@@ -126,14 +129,8 @@ def main() -> None:
     known = [*SECTIONS, "matmul"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(known))
-    parser.add_argument(
-        "--data",
-        type=os.path.abspath,
-        help="a folder of the public data; else download it",
-    )
-    parser.add_argument(
-        "--only", default="", help="just the rows whose name has this text"
-    )
+    parser.add_argument("--data", type=os.path.abspath, help="the public data's folder")
+    parser.add_argument("--only", default="", help="text that a row's name must have")
     given = parser.parse_args()
     if unknown := set(given.sections) - set(known):
         parser.error(

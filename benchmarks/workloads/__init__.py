@@ -33,10 +33,14 @@ def at_sizes(
     ours: Callable[..., Run],
     baseline: str = "",
     theirs: Callable[..., Run] | None = None,
+    first_only: bool = False,
 ) -> Iterator[Workload]:
-    """One workload for each tuple of arguments, which also fill in the label."""
+    """One workload for each tuple of arguments, which also fill in the label.
+
+    With `first_only`, the baseline is not run on the larger inputs.
+    """
     for size in sizes:
-        beside = theirs and partial(theirs, *size)
-        yield Workload(
-            name, label.format(*size), partial(ours, *size), baseline, beside
-        )
+        row = Workload(name, label.format(*size), partial(ours, *size))
+        if theirs and (size == sizes[0] or not first_only):
+            row = row._replace(baseline=baseline, theirs=partial(theirs, *size))
+        yield row

@@ -36,6 +36,12 @@ def bowls(
     return list(map(ExperimentDataset, X, Y))
 
 
+def standardised(history: list[ExperimentDataset], lib) -> list:
+    """The datasets of another library, on the unit scale that it expects."""
+    deviation, mean = torch.std_mean(torch.cat([data.Y for data in history]))
+    return [lib.ExperimentDataset(d.X, (d.Y - mean) / deviation) for d in history]
+
+
 def curve_values(count: int, steps: int) -> Tensor:
     """`count x steps x 1` saturating learning curves."""
     top, gap, rate = points(3, count, 1, d=1)

@@ -1,6 +1,6 @@
-"""The baseline without BoTorch main: textbook formulas, one task at a time.
+"""Baselines from textbook formulas, one task at a time, in place of BoTorch main.
 
-It has just the calls and options that the protocol makes. EM forms each task's full
+They have just the calls and options that the workloads use. EM forms each task's full
 posterior, the model interpolates anew at each call, and the fits run L-BFGS on
 GPyTorch's raw parameters with gradients from autograd.
 """
@@ -106,23 +106,36 @@ def minimize(loss, mean, kernel, steps):
     scipy_minimize(closure, parameters, options={"maxiter": steps})
 
 
+def marginal(prior, X, noise):
+    W = weights(prior, X)
+    S = W @ prior.Sigma_inducing @ W.T + residual(prior, X, W)
+    return MultivariateNormal(mean_at(prior, X, W), S + noise * torch.eye(len(S)))
+
+
+def log_likelihood(prior, datasets, noise):
+    each = [
+        marginal(prior, d.X, noise).log_prob(d.Y[:, 0]) / len(d.X) for d in datasets
+    ]
+    return sum(each) / len(each)
+
+
+def fit_pooled(datasets, mean, kernel, noise):
+    """For tasks of one size, as one batch."""
+    X, Y = torch.stack([d.X for d in datasets]), torch.stack([d.Y for d in datasets])
+
+    def loss():
+        S = kernel(X).to_dense() + noise * torch.eye(X.shape[1])
+        return -MultivariateNormal(mean(X), S).log_prob(Y[..., 0]).mean() / X.shape[1]
+
+    minimize(loss, mean, kernel, 50)
+
+
 def coordinate_ascent_em(datasets, mean, kernel, noise, inducing_points):
     em = torch.no_grad()(
         lambda: pretrain_em_prior(datasets, mean, kernel, noise, inducing_points)
     )
     prior = em()
-
-    def log_likelihood(data):
-        W = weights(prior, data.X)
-        S = W @ prior.Sigma_inducing @ W.T + residual(prior, data.X, W)
-        normal = MultivariateNormal(
-            mean_at(prior, data.X, W), S + noise * torch.eye(len(S))
-        )
-        return normal.log_prob(data.Y[:, 0]) / len(S)
-
-    minimize(
-        lambda: -sum(map(log_likelihood, datasets)) / len(datasets), mean, kernel, 50
-    )
+    minimize(lambda: -log_likelihood(prior, datasets, noise), mean, kernel, 50)
     return em()
 
 

@@ -1,4 +1,4 @@
-"""The command line, start-up included, and the Optuna and Ax integrations."""
+"""The command line, start-up included, Optuna, Ax and the plots."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from functools import partial
 import optuna
 from ax.api.client import Client
 from ax.api.configs import RangeParameterConfig
+from matplotlib.figure import Figure
 from optuna.trial import create_trial
 
 import botorch_empirical as be
 from benchmarks.workloads import CommandPeak, Run, Workload, at_sizes
-from benchmarks.workloads.histories import D, bowls, curve_values, table
+from benchmarks.workloads.histories import D, bowls, curve_values, curves, table
+from benchmarks.workloads.workflow import fitted_prior, named_prior
+from botorch_empirical import plotting
 from botorch_empirical.integrations import ax as ax_tools
 from botorch_empirical.integrations import optuna as optuna_tools
 
@@ -34,15 +37,12 @@ COMMANDS = {
 }
 
 
-def named_prior() -> be.EmpiricalPrior:
-    return be.fit_prior(
-        be.read_history(table(10, 30), maximize="score"), progress=False
-    )
+def python(*words: str) -> Run:
+    line = [sys.executable, "-c", LAUNCHER, sys.executable, *words]
+    return lambda: CommandPeak(int(subprocess.check_output(line)))
 
 
-def command(*words: str) -> Run:
-    line = [sys.executable, "-c", LAUNCHER, sys.executable, "-m", "botorch_empirical"]
-    return lambda: CommandPeak(int(subprocess.check_output([*line, *words])))
+command = partial(python, "-m", "botorch_empirical")
 
 
 def command_on_files(name: str, tasks: int, rows: int) -> Run:
@@ -73,6 +73,11 @@ def from_studies(tasks: int, rows: int) -> Run:
     return partial(optuna_tools.prior_from_studies, studies, progress=False)
 
 
+def export_studies(tasks: int, rows: int) -> Run:
+    studies = [study(data) for data in bowls(tasks, rows)]
+    return lambda: [past.trials_dataframe() for past in studies]
+
+
 def ask(make_sampler, seen: int) -> Run:
     current = study(*bowls(1, seen), make_sampler())
     return lambda: current.tell(current.ask(SPACE), 60.0)
@@ -91,6 +96,10 @@ def from_curves(trials: int) -> Run:
     return partial(
         optuna_tools.curve_prior_from_studies, [curve_study(trials)], progress=False
     )
+
+
+def export_curves(trials: int) -> Run:
+    return partial(curve_study(trials).trials_dataframe, ["intermediate_values"])
 
 
 def prune(make_pruner, trials: int) -> Run:
@@ -122,42 +131,66 @@ def from_experiments(tasks: int, rows: int) -> Run:
     return partial(ax_tools.prior_from_experiments, clients, progress=False)
 
 
+def export_experiments(tasks: int, rows: int) -> Run:
+    clients = [client(data) for data in bowls(tasks, rows)]
+    return lambda: [past.summarize() for past in clients]
+
+
 def next_trial(with_prior: bool, seen: int) -> Run:
     strategy = ax_tools.empirical_strategy(named_prior()) if with_prior else None
     current = client(*bowls(1, seen), strategy)
     return lambda: current.complete_trial(*current.get_next_trials(1), {"score": 60.0})
 
 
+def plots(tasks: int, rows: int) -> Run:
+    prior = fitted_prior(tasks, rows)
+    comparison = be.compare_priors({"a": prior, "b": prior}, bowls(3, rows))
+
+    def run() -> None:
+        axes = Figure().subplots(4)
+        plotting.plot_modes(prior, ax=axes[0])
+        plotting.plot_calibration(prior, ax=axes[1])
+        plotting.plot_convergence(prior, ax=axes[2])
+        plotting.plot_comparison(comparison, ax=axes[3])
+
+    return run
+
+
+def extrapolation(tasks: int, steps: int) -> Run:
+    prior = be.fit_prior(curves(tasks, steps), progress=False)
+    seen = range(1, 6), curve_values(1, steps)[0, :5]
+    return lambda: plotting.plot_extrapolation(prior, *seen, ax=Figure().subplots())
+
+
 def workloads() -> Iterator[Workload]:
     tasks, trials = "{} tasks of {}", "{:,} trials"
-    yield Workload("botorch-empirical --help", "", partial(command, "--help"))
+    bare = "Python's start alone", partial(python, "-c", "")
+    yield Workload("botorch-empirical --help", "", partial(command, "--help"), *bare)
+    floor = "import botorch alone", lambda *_: python("-c", "import botorch")
     for name in COMMANDS:
-        yield from at_sizes(
-            f"botorch-empirical {name}",
-            tasks,
-            [(10, 20), (20, 60)],
-            partial(command_on_files, name),
-        )
+        sizes, ours = [(10, 20), (20, 60)], partial(command_on_files, name)
+        title = f"botorch-empirical {name}"
+        yield from at_sizes(title, tasks, sizes, ours, *floor, first_only=True)
 
     sampler = partial(ask, lambda: optuna_tools.EmpiricalSampler(named_prior()))
-    gp_sampler = partial(ask, partial(optuna.samplers.GPSampler, seed=0))
+    gp = "GPSampler", partial(ask, partial(optuna.samplers.GPSampler, seed=0))
     pruner = partial(prune, lambda: optuna_tools.EmpiricalPruner(from_curves(50)()))
-    median = partial(prune, optuna.pruners.MedianPruner)
-    yield from at_sizes("prior_from_studies", tasks, [(10, 20), (20, 60)], from_studies)
-    yield from at_sizes(
-        "EmpiricalSampler", trials, [(10,), (200,)], sampler, "GPSampler", gp_sampler
-    )
-    yield from at_sizes(
-        "curve_prior_from_studies", trials, [(50,), (1000,)], from_curves
-    )
-    yield from at_sizes(
-        "EmpiricalPruner", trials, [(10,), (2000,)], pruner, "MedianPruner", median
-    )
+    median = "MedianPruner", partial(prune, optuna.pruners.MedianPruner)
+    export = "trials_dataframe alone"
+    builds = from_studies, export, export_studies
+    yield from at_sizes("prior_from_studies", tasks, [(10, 20), (20, 60)], *builds)
+    yield from at_sizes("EmpiricalSampler", trials, [(10,), (200,)], sampler, *gp)
+    builds = from_curves, export, export_curves
+    yield from at_sizes("curve_prior_from_studies", trials, [(50,), (1000,)], *builds)
+    yield from at_sizes("EmpiricalPruner", trials, [(10,), (2000,)], pruner, *median)
 
-    node, default = partial(next_trial, True), partial(next_trial, False)
-    yield from at_sizes(
-        "prior_from_experiments", tasks, [(4, 10), (10, 30)], from_experiments
-    )
-    yield from at_sizes(
-        "EmpiricalNode", trials, [(10,), (60,)], node, "Ax's default", default
-    )
+    builds = from_experiments, "summarize alone", export_experiments
+    yield from at_sizes("prior_from_experiments", tasks, [(4, 10), (10, 30)], *builds)
+    builds = partial(next_trial, True), "Ax's default", partial(next_trial, False)
+    yield from at_sizes("EmpiricalNode", trials, [(10,), (60,)], *builds)
+
+    for name, build in {
+        "the four plots of a prior": plots,
+        "plot_extrapolation": extrapolation,
+    }.items():
+        yield from at_sizes(name, tasks, [(10, 20), (20, 60)], build)

@@ -14,14 +14,34 @@ from botorch.optim import optimize_acqf, optimize_acqf_discrete
 from gpytorch import ExactMarginalLogLikelihood
 
 import botorch_empirical as be
-from benchmarks.workloads import Run, Workload, at_sizes
-from benchmarks.workloads.histories import D, bowls, points, table
+from benchmarks.workloads import Run, Workload, at_sizes, naive
+from benchmarks.workloads.estimators import (
+    INDUCING,
+    PEER,
+    PEER_NAME,
+    pickled,
+    save_and_load,
+)
+from benchmarks.workloads.histories import (
+    D,
+    bowls,
+    modules,
+    points,
+    standardised,
+    table,
+)
+from benchmarks.workloads.protocol import NOISE
 
 PLAIN = "SingleTaskGP, refitted"
 
 
-def fitted_prior() -> be.EmpiricalPrior:
-    return be.fit_prior(bowls(10, 30), progress=False)
+def fitted_prior(tasks: int = 10, rows: int = 30) -> be.EmpiricalPrior:
+    return fit(tasks, rows)()
+
+
+def named_prior() -> be.EmpiricalPrior:
+    history = be.read_history(table(10, 30), maximize="score")
+    return be.fit_prior(history, progress=False)
 
 
 def plain_gp(data: be.ExperimentDataset) -> SingleTaskGP:
@@ -37,6 +57,33 @@ def read(reader, tasks: int, rows: int) -> Run:
 
 def fit(tasks: int, rows: int) -> Run:
     return partial(be.fit_prior, bowls(tasks, rows), progress=False)
+
+
+def peer_fit(tasks: int, rows: int) -> Run:
+    history = standardised(bowls(tasks, rows), PEER)
+
+    def run() -> None:
+        mean, kernel = modules()
+        naive.fit_pooled(history, mean, kernel, NOISE)
+        with torch.no_grad():
+            PEER.pretrain_em_prior(history, mean, kernel, NOISE, points(INDUCING))
+
+    return run
+
+
+def code(rows: int) -> Run:
+    runs = table(1, rows)
+    space = be.read_history(runs, maximize="score").space
+    return lambda: space.decode(space.encode(runs))
+
+
+def suggest_rows(seen: int, q: int) -> Run:
+    return partial(be.suggest, named_prior(), table(1, seen), q=q)
+
+
+def plain_predict(seen: int, count: int) -> Run:
+    (new,), X = bowls(1, seen), points(count, 1)
+    return lambda: torch.no_grad()(plain_gp(new).posterior)(X).mean
 
 
 def predict(seen: int, count: int) -> Run:
@@ -78,35 +125,22 @@ def plain_choose(seen: int, count: int) -> Run:
     )
 
 
-def save_and_load(tasks: int, rows: int) -> Run:
-    prior = fit(tasks, rows)()
-    return lambda: (prior.save("prior"), be.EmpiricalPrior.load("prior"))
-
-
 def workloads() -> Iterator[Workload]:
     tasks, candidates = "{:,} tasks of {:,}", "{} seen, {:,} candidates"
-    ours, theirs = (
-        partial(read, partial(be.read_history, maximize="score")),
-        partial(read, pd.read_csv),
-    )
-    yield from at_sizes(
-        "read_history",
-        tasks,
-        [(10, 30), (1000, 200)],
-        ours,
-        "pandas.read_csv alone",
-        theirs,
-    )
-    yield from at_sizes("fit_prior", tasks, [(10, 30), (25, 100)], fit)
-    yield from at_sizes(
-        "condition and posterior", candidates, [(5, 100), (200, 10_000)], predict
-    )
-    yield from at_sizes(
-        "suggest", "{} seen, q = {}", [(5, 1), (100, 4)], suggest, PLAIN, plain_suggest
-    )
-    yield from at_sizes(
-        "suggest", candidates, [(5, 100), (100, 20_000)], choose, PLAIN, plain_choose
-    )
-    yield from at_sizes(
-        "EmpiricalPrior, save and load", tasks, [(10, 30), (20, 100)], save_and_load
-    )
+    ours = partial(read, partial(be.read_history, maximize="score"))
+    theirs = "pandas.read_csv alone", partial(read, pd.read_csv)
+    yield from at_sizes("read_history", tasks, [(10, 30), (1000, 200)], ours, *theirs)
+    name = "SearchSpace, encode and decode"
+    yield from at_sizes(name, "{:,} rows", [(30,), (200_000,)], code)
+    theirs = f"pooled fit, then EM ({PEER_NAME}, M = {INDUCING})", peer_fit
+    yield from at_sizes("fit_prior", tasks, [(10, 30), (25, 100)], fit, *theirs)
+    name, sizes = "condition and posterior", [(5, 100), (200, 10_000)]
+    yield from at_sizes(name, candidates, sizes, predict, PLAIN, plain_predict)
+    label, sizes = "{} seen, q = {}", [(5, 1), (100, 4)]
+    for name, build in {"suggest": suggest, "suggest, by name": suggest_rows}.items():
+        yield from at_sizes(name, label, sizes, build, PLAIN, plain_suggest)
+    sizes = [(5, 100), (100, 20_000)]
+    yield from at_sizes("suggest", candidates, sizes, choose, PLAIN, plain_choose)
+    name, sizes = "EmpiricalPrior, save and load", [(10, 30), (20, 100)]
+    ours, theirs = (partial(f, fitted_prior) for f in (save_and_load, pickled))
+    yield from at_sizes(name, tasks, sizes, ours, "torch.save", theirs)
