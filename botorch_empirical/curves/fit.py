@@ -23,6 +23,7 @@ from botorch_empirical.curves.table import (
     Table,
     by_step,
     centre_and_reach,
+    cut_at,
     effective_count,
     standardised,
     subsample,
@@ -69,8 +70,11 @@ def fit_curves(
     tasks = by_step(subsample(tasks, generator))
     centre, reach = centre_and_reach(tasks)
     usable = standardised(tasks, centre, reach)
-    diverged = int(usable.Y.isnan().sum() - tasks.Y.isnan().sum())
-    tasks = usable.rows(usable.Y.isfinite().any(-1))
+    diverged = usable.Y.isnan() & ~tasks.Y.isnan()
+    left = usable.Y.isfinite().any(-1)
+    onset = tasks.X.where(diverged.any(-1, keepdim=True), torch.inf)
+    ends = -task_maximum(tasks, -onset)[tasks.task[left].unique()]
+    tasks = usable.rows(left)
     seen = task_maximum(tasks, tasks.Y.isfinite().double()) if len(tasks) else tasks.Y
     if seen.sum(0).min() < MIN_TASKS or tasks.X.min() == tasks.X.max():
         return None
@@ -84,8 +88,11 @@ def fit_curves(
         fits.append(_Search(table.of_output(output), own, fold, seed, tick).run())
     family = fits[0].family
     if len(fits) > 1:
-        family = _with_joint(fits, _Search(table, tasks, fold, seed, tick))
-    family = replace(family, noise=family.noise + _typical(table), diverged=diverged)
+        # Cut where any output diverges, curves stay prefixes, and EM stays fast.
+        joint = _Search(*cut_at(table, tasks, ends), fold, seed, tick)
+        family = _with_joint(fits, joint)
+    noise = family.noise + _typical(table)
+    family = replace(family, noise=noise, diverged=int(diverged.sum()))
     return assembly.in_units(family, centre, reach)
 
 

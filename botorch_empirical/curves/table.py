@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -73,13 +74,20 @@ def centre_and_reach(tasks: Tasks) -> tuple[Tensor, Tensor]:
 
 
 def standardised(tasks: Tasks, centre: Tensor, reach: Tensor) -> Tasks:
-    """Outcomes in units of `reach`, with NaN from where a curve diverges."""
+    """Outcomes in units of `reach`, with NaN from where an output diverges."""
     Y = (tasks.Y - centre) / reach
     Yvar = None if tasks.Yvar is None else tasks.Yvar / reach**2
-    wild = (Y.abs() > DIVERGED).any(-1).long()
+    wild = (Y.abs() > DIVERGED).long()
     so_far = wild.cumsum(0)
     sound = so_far == (so_far - wild)[tasks.starts][tasks.task]
-    return Tasks(tasks.X, Y.where(sound[:, None], torch.nan), Yvar, tasks.sizes)
+    return Tasks(tasks.X, Y.where(sound, torch.nan), Yvar, tasks.sizes)
+
+
+def cut_at(table: Table, tasks: Tasks, ends: Tensor) -> tuple[Table, Tasks]:
+    """Both without the values at or after each task's end, of `K x 1` steps."""
+    Y = table.Y.where(table.grid.steps < ends, torch.nan)
+    rows = tasks.Y.where(ends[tasks.task] > tasks.X, torch.nan)
+    return table._replace(Y=Y), replace(tasks, Y=rows)
 
 
 def tabulate(tasks: Tasks) -> Table:

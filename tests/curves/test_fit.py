@@ -162,6 +162,19 @@ def test_one_output_informs_the_other():
     assert error(joint_family(), seen) < 0.6 * error(alone, seen[..., 1:])
 
 
+@pytest.mark.parametrize("others_end", [10, 20])
+def test_one_output_diverging_leaves_the_own_fit_of_another_alone(others_end):
+    Y = two_outputs(16)
+    Y[3, 5:, 1] = 1e6
+    history = cut_off(Y, others_end)
+    history[3] = ExperimentDataset(STEPS, Y[3])
+    both = fit(history)
+    alone = fit([ExperimentDataset(t.X, t.Y[:, :1]) for t in history])
+    first = both.mean[0, both.grid.output == 0]
+    assert both.diverged == 15
+    assert_close(first, alone.mean[0])
+
+
 def test_unrelated_outputs_lose_nothing():
     Y = torch.cat([losses(24), losses(24, seed=1)], -1)
     new = torch.cat([losses(200, seed=2), losses(200, seed=3)], -1)
