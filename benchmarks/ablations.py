@@ -13,9 +13,10 @@ from torch import Tensor
 
 from botorch_empirical import coordinate_ascent_em, fit_kernel_to_em_prior
 from botorch_empirical.data.datasets import Tasks
-from botorch_empirical.ranked import calibration, family, fit, kernel, model
+from botorch_empirical.ranked import calibration, family, fit, kernel, model, validation
 from botorch_empirical.ranked.hypotheses import Hypotheses, hypotheses
 from botorch_empirical.ranked.modes import Estimate, ModeFinder
+from botorch_empirical.ranked.pooling import Pooled, across_tasks, within_tasks
 
 
 def _uncalibrated(subsets: object, pooled: kernel.Materns, noise: Tensor) -> object:
@@ -49,7 +50,7 @@ def _by_ascent(finder: ModeFinder, start: kernel.Materns) -> None:
         finder.scores,
         ZeroMean(),
         start,
-        finder.noise,
+        finder.pooled.noise,
         num_em_iterations=3,
         inducing_points=finder.layout.Z[:: len(finder.layout.Z) // 64],
         mll_max_iter=15,
@@ -58,29 +59,30 @@ def _by_ascent(finder: ModeFinder, start: kernel.Materns) -> None:
 
 
 def _refitted(refit: Callable) -> AbstractContextManager:
-    """The pooled kernel, fitted further by another estimator."""
-    pooled = fit._pooled
+    """The kernel from within tasks, fitted further by another estimator."""
 
-    def replacement(scores: Tasks, generator: torch.Generator) -> ModeFinder:
-        finder, start = (
-            pooled(scores, generator),
-            kernel.Materns.trainable(scores.X, generator),
-        )
-        start.load_state_dict(finder.kernel.state_dict(), strict=False)
-        refit(finder, start)
-        return ModeFinder(scores, kernel.Materns(*start.parameters()), finder.noise)
+    def replacement(scores: Tasks, generator: torch.Generator) -> Pooled:
+        pooled = within_tasks(scores, generator)
+        start = kernel.Materns.trainable(scores.X, generator)
+        start.load_state_dict(pooled.kernel.state_dict(), strict=False)
+        refit(ModeFinder(scores, pooled), start)
+        return pooled._replace(kernel=kernel.Materns(*start.parameters()))
 
-    return patch.object(fit, "_pooled", replacement)
+    return patch.object(fit, "within_tasks", replacement)
 
 
 ABLATIONS = {
     "nothing changed": nullcontext,
-    "no calibration": partial(patch.object, fit, "calibrate", _uncalibrated),
-    "even noise": partial(patch.object, fit, "calibrate", _even_noise),
+    "no calibration": partial(patch.object, validation, "calibrate", _uncalibrated),
+    "even noise": partial(patch.object, validation, "calibrate", _even_noise),
     "plain ARD kernel": partial(patch.object, kernel.Materns, "embed", _plain_kernel),
+    "within tasks only": partial(
+        patch.object, validation, "across_tasks", within_tasks
+    ),
+    "across tasks only": partial(patch.object, fit, "within_tasks", across_tasks),
     "kernel refitted by KL": partial(_refitted, _by_kl),
     "kernel refitted by ascent": partial(_refitted, _by_ascent),
-    "always 9 EM steps": partial(patch.object, fit, "EM_STEPS", (8,)),
+    "always 9 EM steps": partial(patch.object, validation, "EM_STEPS", (8,)),
     "one hypothesis": partial(patch.object, fit, "hypotheses", _one_hypothesis),
     "no widening": partial(patch.multiple, family, TEMPER=1.0, DOUBT=0.0),
     "plain LogEI": partial(patch.multiple, model, MARGIN=0.0, ROUGH_SHARE=0.0),

@@ -207,7 +207,7 @@ def _moments(prior: Prior, X: Tensor, output: int) -> tuple[Tensor, Tensor, str]
     if isinstance(family, SeparateOutputs):
         family = family.families[output]
     if isinstance(prior, EmpiricalPrior) and isinstance(family, RankedFamily):
-        modes = family.basis(prior.to_unit_cube()(X)) @ family.modes
+        modes = family.modes_at(prior.to_unit_cube()(X))
         return modes[:, 0], modes[:, 1:] @ modes[:, 1:].T, "score (higher is better)"
     m = getattr(family, "outputs", 1)
     posterior: Any = prior.condition(X[:0], X.new_empty(0, m)).posterior(X)

@@ -108,13 +108,20 @@ class TrainableBasis(Basis):
         return self._factorise()
 
 
-class LookupBasis(Basis):
-    """phi(x) marks the reference point at x. Any other input is refused."""
+class SpanBasis(Basis):
+    """phi(x) = k(Z, x). With no residual, a prior on it needs no solve to predict."""
 
     has_residual = False
 
     def __init__(self, kernel: Kernel, points: Tensor) -> None:
         super().__init__(kernel, points, factor=points.new_empty(0))
+
+    def whiten(self, values: Tensor) -> Tensor:
+        return values
+
+
+class LookupBasis(SpanBasis):
+    """phi(x) marks the reference point at x. Any other input is refused."""
 
     def forward(self, x: Tensor) -> Tensor:
         # Wide enough for a round trip through float32, in each column's own units.
@@ -131,6 +138,3 @@ class LookupBasis(Basis):
             )
         marks = nn.functional.one_hot(index, len(self.points)).to(x)
         return marks.reshape(*x.shape[:-1], len(self.points))
-
-    def whiten(self, values: Tensor) -> Tensor:
-        return values

@@ -13,9 +13,8 @@ from botorch_empirical.em.search import Search, linear
 from botorch_empirical.em.subsets import Subsets
 from botorch_empirical.gaussian import LOG_2PI, add_diagonal, cholesky, diagonal, whiten
 from botorch_empirical.ranked.kernel import Materns
+from botorch_empirical.ranked.pooling import LEAST_NOISE, Pooled
 from botorch_empirical.storage import storable
-
-LEAST_NOISE = 1e-5
 
 
 def noise_at(x: Tensor, weights: Tensor) -> Tensor:
@@ -119,10 +118,9 @@ class HeldOut:
     residuals: Tensor
 
 
-def assess(
-    subsets: Subsets, fit: Calibration, kernel: Materns, noise: Tensor, tasks: int
-) -> HeldOut:
-    """The calibrated prior beside a plain GP with this kernel and noise."""
+def assess(subsets: Subsets, fit: Calibration, pooled: Pooled, tasks: int) -> HeldOut:
+    """The calibrated prior beside a plain GP with the pooled kernel and noise."""
+    kernel, noise, _ = pooled
     x = subsets.X[..., : kernel.log_lengthscale.shape[-1]]
     known = noise if subsets.Yvar is None else subsets.Yvar.fmax(noise)
     white, spread, likelihood = _one_step(subsets, *fit.moments(subsets))

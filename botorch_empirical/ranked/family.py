@@ -12,7 +12,7 @@ from torch import Tensor
 
 from botorch_empirical.em.container import Convergence
 from botorch_empirical.gaussian import LOG_2PI, add_diagonal, cholesky, log_det, whiten
-from botorch_empirical.models.basis import Basis
+from botorch_empirical.models.basis import Basis, SpanBasis
 from botorch_empirical.models.checks import check_observations
 from botorch_empirical.models.modules import EmpiricalKernel, EmpiricalMean
 from botorch_empirical.ranked.calibration import HeldOut, noise_at
@@ -37,7 +37,7 @@ class RankedFamily:
         sign: 1 if outcomes are maximised, and -1 if not.
         points: The `M x d` reference points, in the unit cube.
         kernel: The kernel that carries the modes from them to other inputs.
-        modes: `M x (2 + r)` weights of `basis`: the mean, then a covariance root.
+        modes: `M x (2 + r)` weights of their `Basis`: the mean, then a covariance root.
         kernels: The J kernels that the hypotheses add to that.
         hypotheses: How a new task may relate to the history.
         shapes: The maps from scores to outcomes of past tasks.
@@ -60,8 +60,16 @@ class RankedFamily:
     outputs = 1
 
     @cached_property
-    def basis(self) -> Basis:
-        return Basis(self.kernel, self.points)
+    def _span(self) -> tuple[SpanBasis, Tensor]:
+        """`k(Z, x)`, and the modes as weights of that."""
+        L = Basis(self.kernel, self.points).factor
+        weights = torch.linalg.solve_triangular(L.T, self.modes, upper=True)
+        return SpanBasis(self.kernel, self.points), weights
+
+    def modes_at(self, x: Tensor) -> Tensor:
+        """The `batch x n x (2 + r)` values of the modes at unit inputs."""
+        basis, weights = self._span
+        return basis(x) @ weights
 
     def describe(self) -> list[str]:
         if not self.used:
@@ -80,13 +88,15 @@ class RankedFamily:
             f"their 95% intervals covered {held.coverage:.0%}",
         ]
 
-    def moments(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def moments(
+        self, x: Tensor, among: Hypotheses | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Each hypothesis's mean, covariance and noise at `batch x n x d` unit inputs.
 
         The shapes are `batch x H x n`, `batch x H x n x n` and `batch x H x n`.
         """
-        _, trust, spread, variances, noise = self.hypotheses
-        modes = (self.basis(x) @ self.modes).unsqueeze(-3)
+        _, trust, spread, variances, noise = among or self.hypotheses
+        modes = self.modes_at(x).unsqueeze(-3)
         covariance = spread[..., None, None] * (modes[..., 1:] @ modes[..., 1:].mT)
         correlations = self.kernels.correlations(x, x)
         covariance += torch.einsum("...hj,...jab->...hab", variances, correlations)
@@ -162,7 +172,7 @@ class RankedFamily:
         _, trust, spread, variances, noise = self.hypotheses
         factor, scale = (weights @ trust)[..., None], shown**2 * widening
         dispute = (weights * (trust - factor).square()).sum(-1, keepdim=True).sqrt()
-        mean, others = self.modes[:, 0], self.modes[:, 1:]
+        mean, others = self._span[1][:, 0], self._span[1][:, 1:]
         others = (weights @ spread).sqrt()[..., None, None] * others
         root = scale**0.5 * torch.cat([(dispute * mean)[..., None], others], -1)
         variances, noise = scale * weights @ variances, weights @ noise
@@ -173,10 +183,10 @@ class RankedFamily:
             kernels = Materns.sum(kernels, Materns.isotropic(self.points, DETAIL))
             variances = torch.cat([variances, ROUGH_SHARE * noise[..., :1].exp()], -1)
         kernels = kernels.with_variances(variances)
-        basis = Basis(self.kernel, self.points, self.basis.factor)
+        basis = SpanBasis(self.kernel, self.points)
         return (
             EmpiricalMean(basis, shown * factor * mean),
-            EmpiricalKernel(basis, root=root, residual=0.0, additive=kernels),
+            EmpiricalKernel(basis, root=root, additive=kernels),
         ), noise
 
 

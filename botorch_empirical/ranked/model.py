@@ -112,8 +112,12 @@ class ScoreTransform(PosteriorTransform):
         if X is None or model.knows_noise:
             return posterior.scores
         # BoTorch passes inputs that the model has already transformed.
-        distance = torch.cdist(X, model.train_inputs[0]) / DETAIL
+        tried = model.train_inputs[0]
+        # Without a batch of models, one call serves all the t-batches.
+        rows = X.flatten(end_dim=-2) if tried.ndim == 2 else X
+        distance = torch.cdist(rows / DETAIL, tried / DETAIL)
         untried = (1 - (-distance.square()).exp()).prod(-1)
+        untried = untried.view(X.shape[:-1]) if tried.ndim == 2 else untried
         detail = ROUGH_SHARE * untried * noise_at(X, model.noise_weights)
         return GPyTorchPosterior(_with_variance(posterior.scores.distribution, detail))
 

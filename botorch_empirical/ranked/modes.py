@@ -18,9 +18,14 @@ from botorch_empirical.em.layout import build_layout
 from botorch_empirical.em.options import EMOptions
 from botorch_empirical.em.points import distinct_rows, greedy_log_det
 from botorch_empirical.em.statistics import Weights
-from botorch_empirical.gaussian import leading_modes
+from botorch_empirical.gaussian import (
+    add_diagonal,
+    interpolation_root,
+    leading_modes,
+    whiten,
+)
 from botorch_empirical.models.basis import Basis
-from botorch_empirical.ranked.kernel import Materns
+from botorch_empirical.ranked.pooling import Pooled
 
 MAX_SHARED_POINTS = 512
 INDUCING_POINTS = 256
@@ -39,13 +44,15 @@ class Estimate(NamedTuple):
 class ModeFinder:
     """EM over the scores of a history, on any of its tasks."""
 
-    def __init__(self, scores: Tasks, kernel: Materns, noise: Tensor) -> None:
+    def __init__(self, scores: Tasks, pooled: Pooled) -> None:
+        kernel, noise, _ = self.pooled = pooled
+        if scores.Yvar is not None:
+            scores = replace(scores, Yvar=scores.Yvar.fmax(noise))
         Z = distinct_rows(scores.X)[0]
         if len(Z) > MAX_SHARED_POINTS:
             Z = greedy_log_det(Z, kernel, INDUCING_POINTS)
         self.layout = build_layout(scores, ZeroMean(), kernel, noise, Z)
-        self.basis = Basis(kernel, self.layout.Z)
-        self.scores, self.kernel, self.noise = scores, kernel, noise
+        self.scores, self.basis = scores, Basis(kernel, self.layout.Z)
         self.rank = min(max(len(scores) - 1, 1), MAX_RANK)
 
     def structure(self) -> Tensor:
@@ -58,13 +65,32 @@ class ModeFinder:
         if scores.Yvar is not None:
             noise = noise.fmax(scores.Yvar[:, 0])
             scores = replace(scores, Yvar=noise[:, None])
-            layout = build_layout(scores, ZeroMean(), self.kernel, 0.0, layout.Z)
+            layout = build_layout(scores, ZeroMean(), self.pooled.kernel, 0.0, layout.Z)
         faint = layout.distances(Moments(mu, K * (FAINT / K.diagonal().mean())))
         variance = noise + FAINT
         white = torch.bincount(
             scores.task, scores.y.square() / variance + variance.log()
         )
         return (white - faint.mahalanobis - faint.log_det) / 2
+
+    def start(self, use: Tensor) -> Estimate:
+        """Where EM begins, for the tasks under a `K` mask.
+
+        A common function, of covariance `common * k`, is estimated from all of them
+        in closed form. EM would need many steps to resolve it.
+        """
+        (zero, K), common = self.layout.base, self.pooled.common
+        if not common:
+            return Estimate()
+        own, count = Moments(zero, (1 - common) * K), use.double()
+        shift = self.layout.expect(own, Weights(0 * count, count)).shift
+        unknown = self.layout.expect(own, Weights(count, 0 * count)).scatter
+        # Whitened, I - unknown is what a task tells about its mean.
+        L = interpolation_root(own.Sigma)
+        known = add_diagonal(-whiten(L, whiten(L, unknown).T), count.sum())
+        precision = add_diagonal(known, (1 - common) / common)
+        mu = L @ torch.linalg.solve(precision, whiten(L, shift[:, None]))
+        return Estimate(Moments(mu[:, 0], own.Sigma))
 
     def advance(self, estimate: Estimate, steps: int, use: Tensor) -> Estimate:
         """The estimate after `steps` steps in all, from the tasks under a `K` mask."""

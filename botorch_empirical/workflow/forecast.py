@@ -58,7 +58,7 @@ def spectrum(family: object) -> Tensor:
         noise = (noisy - model.posterior(x).variance[:, 0]).mean().expand(len(x))
     else:
         usual = family.hypotheses.log_prior.argmax()
-        _, covariance, noise = (m[usual] for m in family.moments(family.basis.points))
+        _, covariance, noise = (m[usual] for m in family.moments(family.points))
     return torch.linalg.eigvalsh(covariance / noise.outer(noise).sqrt()).clamp_min(0)
 
 

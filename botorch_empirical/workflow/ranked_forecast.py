@@ -101,9 +101,7 @@ def _forecast(
     maps, log_joint = family.evidence(x[:, :seen], gains[:, :seen], known[..., :seen])
     chosen, maps, log_weights = _shortlist(stage, maps, log_joint)
     own = Hypotheses(*(column[chosen] for column in family.hypotheses))
-    fewer = replace(family, hypotheses=own)
-    vars(fewer)["basis"] = family.basis  # spares a factorisation
-    mean, covariance, noise = fewer.moments(x)
+    mean, covariance, noise = family.moments(x, own)
     L = cholesky(add_diagonal(covariance, noise + known))
 
     # From here on, shapes are b x hypotheses x maps x new rows.

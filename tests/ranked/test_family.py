@@ -28,10 +28,13 @@ def test_a_batch_is_its_tasks_one_by_one():
 
 
 def test_an_inverted_task_is_recognised():
-    task = bowl(100, 80)
-    inverted = ExperimentDataset(task.X, 100 - task.Y)
-    middle = forecast(bowl_prior(), inverted, seen=10)[1]
-    assert torch.cat([middle, inverted.Y[10:]], -1).T.corrcoef()[0, 1] > 0.9
+    correlations = []
+    for task in (bowl(seed, 80) for seed in range(100, 108)):
+        inverted = ExperimentDataset(task.X, 100 - task.Y)
+        middle = forecast(bowl_prior(), inverted, seen=10)[1]
+        correlations.append(torch.cat([middle, inverted.Y[10:]], -1).T.corrcoef()[0, 1])
+    assert min(correlations) > 0.8
+    assert sum(correlations) / 8 > 0.93
 
 
 def test_an_unrelated_task_is_learned_from_its_own_data():

@@ -1,0 +1,95 @@
+"""The kernel and the number of EM steps that predict held-out tasks best."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.em.subsets import draw_rows, permutation, thin_rows
+from botorch_empirical.ranked.calibration import Calibration, HeldOut, assess, calibrate
+from botorch_empirical.ranked.modes import ModeFinder
+from botorch_empirical.ranked.pooling import Pooled, across_tasks
+
+FOLDS = 8
+HELD_OUT_TASKS = 96
+SUBSET_SIZE, SUBSET_ROWS = 32, 3000
+EM_STEPS = 0, 2, 8
+WORTHWHILE = 0.005  # nats per observation that a further trial must gain
+
+
+class Choice(NamedTuple):
+    """EM with this many steps, its calibration, and how that did if it was tested."""
+
+    finder: ModeFinder
+    steps: int
+    calibration: Calibration
+    held_out: HeldOut | None = None
+
+    def beats(self, other: Choice) -> bool:
+        assert self.held_out and other.held_out
+        return self.held_out.gain >= other.held_out.gain + WORTHWHILE
+
+
+def choose(
+    scores: Tasks,
+    within: ModeFinder,
+    generator: torch.Generator,
+    tick: Callable[[], object],
+) -> Choice:
+    """The better of the two kernels, with more steps of EM while they pay."""
+    plain = within.pooled
+    if len(scores) == 1:
+        return Choice(within, 0, Calibration.cautious(plain.kernel, plain.noise))
+    folds = _Folds(scores, plain, generator, tick)
+    across = ModeFinder(scores, across_tasks(scores, generator))
+    trials, others = folds.trials(within), folds.trials(across)
+    best, rival = next(trials), next(others)
+    if rival.beats(best):
+        best, trials = rival, others
+    for longer in trials:
+        if not longer.beats(best):
+            break
+        best = longer
+    return best
+
+
+class _Folds:
+    """Subsets of the held-out tasks, on which every trial meets the same plain GP."""
+
+    def __init__(
+        self,
+        scores: Tasks,
+        plain: Pooled,
+        generator: torch.Generator,
+        tick: Callable[[], object],
+    ) -> None:
+        K, self.plain, self.tick = len(scores), plain, tick
+        count = min(K, FOLDS)
+        fold = permutation(K, generator, scores.X) % count
+        count = min(count, math.ceil(count * HELD_OUT_TASKS / K))
+        self.seen = [fold != f for f in range(count)]
+        held = fold < count
+        rows = thin_rows(scores.select(held), SUBSET_ROWS)
+        self.subsets = draw_rows(rows, SUBSET_SIZE, SUBSET_ROWS, generator)
+        self.owner, self.tasks = fold[held][self.subsets.task], len(rows)
+
+    def trials(self, finder: ModeFinder) -> Iterator[Choice]:
+        """The finder's result after each number of steps in turn."""
+        kernel, noise, _ = finder.pooled
+        x, estimates = self.subsets.X, [finder.start(use) for use in self.seen]
+        features = finder.basis(x)
+        for steps in EM_STEPS:
+            modes = []
+            for f, use in enumerate(self.seen):
+                estimates[f] = finder.advance(estimates[f], steps, use)
+                modes.append(finder.modes(estimates[f], use))
+                self.tick()
+            at_x = features @ torch.stack(modes)[self.owner]
+            unseen = self.subsets._replace(X=torch.cat([x, at_x], -1))
+            fit = calibrate(unseen, kernel, noise)
+            result = assess(unseen, fit, self.plain, self.tasks)
+            yield Choice(finder, steps, fit, result)
