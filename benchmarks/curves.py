@@ -164,7 +164,7 @@ def outputs(args: argparse.Namespace) -> None:
     for pair in PAIRS:
         for size in (50, 500):
             ratios = []
-            for seed in range(args.seeds or 8):
+            for seed in range(args.seeds or 6):
                 history, curves = split(args.data, pair, seed, size)
                 tasks, curves = pack(history, several_outputs=True), curves[-300:]
                 joint, *apart = (
