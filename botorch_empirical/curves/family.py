@@ -22,6 +22,7 @@ from botorch_empirical.curves.model import CurveGP, shared
 from botorch_empirical.curves.student import StudentMixture
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import diagonal
+from botorch_empirical.models.basis import product
 from botorch_empirical.models.checks import check_observations
 from botorch_empirical.models.modules import EmpiricalKernel, EmpiricalMean
 from botorch_empirical.storage import storable
@@ -116,13 +117,8 @@ class CurveFamily:
         """The forecast of each of `b x n x 1` values from the rows before it."""
         model, y = self.model(X[..., :0, :], Y[..., :0, :], None), Y[..., 0]
         X = shared(X)
-        solved = model.whitened(
-            pad(X, (0, 1)),
-            y,
-            model.noise_at(X, Yvar),
-            torch.ones_like(y[:1]),
-            False,
-        )
+        points, noise = pad(X, (0, 1)), model.noise_at(X, Yvar)
+        solved = model.whitened(points, y, noise, torch.ones_like(y[:1]), False)
         deviation = 1 / diagonal(solved.inverse_factor)
         terms = (
             solved.innovations.square(),
@@ -131,5 +127,9 @@ class CurveFamily:
         )
         before = (pad(term.cumsum(-1), (1, -1)).mT.unsqueeze(-1) for term in terms)
         weights, scale, dof = (p[..., 0] for p in self.blend.update(Evidence(*before)))
-        location = y.unsqueeze(-1) - (deviation * solved.innovations).mT
+        # Not y minus its innovation, whose rounding would depend on y.
+        mean = model.mean_module(solved.train.x)
+        residuals = (y.unsqueeze(-2) - mean).unsqueeze(-1)
+        earlier = product(solved.inverse_factor.tril(-1), residuals).squeeze(-1)
+        location = (mean - deviation * earlier).mT
         return StudentMixture(weights, location, scale * deviation.mT.square(), dof)

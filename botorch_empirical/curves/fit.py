@@ -43,7 +43,7 @@ CHANCE_GAIN = 0.25  # in nats, over the root of the number of curves
 
 
 class _Candidate(NamedTuple):
-    count: int  # of components
+    components: int
     strength: float
 
 
@@ -152,8 +152,8 @@ class _Search:
 
     def run(self) -> _Fit:
         counts = sorted({1, min(3, self.most), self.most})
-        count = max((_Candidate(c, STRENGTHS[0]) for c in counts), key=self.score).count
-        candidates = [_Candidate(count, strength) for strength in STRENGTHS]
+        first = max((_Candidate(c, STRENGTHS[0]) for c in counts), key=self.score)
+        candidates = [first._replace(strength=strength) for strength in STRENGTHS]
         best = max(candidates, key=self.score)
         # Having no settings to choose, sample moments get the benefit of the doubt.
         if self.is_dense() and self.score(DENSE) > self.score(best) - self.chance:
