@@ -114,14 +114,11 @@ def summary(records: pd.DataFrame) -> pd.DataFrame:
 def regret_figure(records: pd.DataFrame) -> Figure:
     """Mean regret after each evaluation, within one standard error."""
     figure = Figure(figsize=(11, 2.8), layout="constrained")
-    axes, evaluations = (
-        figure.subplots(1, len(MAIN), sharey=True),
-        np.arange(BUDGET) + 1,
-    )
+    axes = figure.subplots(1, len(MAIN), sharey=True)
+    evaluations = np.arange(BUDGET) + 1
     for ax, suite in zip(axes, MAIN, strict=True):
-        for method, rows in records[records.suite == suite].groupby(
-            "method", sort=False
-        ):
+        of_suite = records[records.suite == suite]
+        for method, rows in of_suite.groupby("method", sort=False):
             curves = pd.DataFrame(rows.curve.tolist())
             mean, error = curves.mean(), curves.sem()
             ax.plot(evaluations, mean, label=method)

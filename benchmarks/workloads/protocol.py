@@ -162,10 +162,9 @@ def operations(run: Run) -> float:
     aten = torch.ops.aten
     textbook = {
         aten.linalg_cholesky_ex: cubic(1 / 3),
-        aten.cholesky_inverse: cubic(2 / 3),
-        aten._linalg_eigh: cubic(
-            14 / 3
-        ),  # reduction 4/3, divide and conquer 4/3, back 2
+        aten._linalg_eigh: cubic(14 / 3),  # reduction 4/3, dividing 4/3, and back 2
+        aten.addmm_: lambda _, A, B, **__: 2 * math.prod(A) * B[-1],
+        aten.baddbmm_: lambda _, A, B, **__: 2 * math.prod(A) * B[-1],
         aten.linalg_solve_triangular: lambda A, B, **_: A[-1] * math.prod(B),
     }
     with FlopCounterMode(display=False, custom_mapping=textbook) as counter:

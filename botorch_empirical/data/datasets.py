@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,26 +30,26 @@ class ExperimentDataset:
     Yvar: Tensor | None = None
 
     def __post_init__(self) -> None:
-        given = {"X": self.X, "Y": self.Y}
-        if self.Yvar is not None:
-            given["Yvar"] = self.Yvar
-        for name, value in given.items():
-            if not isinstance(value, Tensor):
-                raise InputError(
-                    f"{name} must be a torch.Tensor, not {type(value).__name__}."
-                )
-            if value.ndim != 2 or value.shape[1] == 0:
-                raise InputError(
-                    f"{name} must have one row for each observation and at least one "
-                    f"column, but its shape is {tuple(value.shape)}."
-                )
-        if self.X.shape[0] != self.Y.shape[0]:
-            raise InputError(f"X has {len(self.X)} rows, but Y has {len(self.Y)}.")
-        if self.Yvar is not None and self.Yvar.shape != self.Y.shape:
+        rows, shape = _shape("X", self.X)[0], _shape("Y", self.Y)
+        if rows != shape[0]:
+            raise InputError(f"X has {rows} rows, but Y has {shape[0]}.")
+        if self.Yvar is not None and _shape("Yvar", self.Yvar) != shape:
             raise InputError(
                 f"Yvar has shape {tuple(self.Yvar.shape)}, "
-                f"but Y has shape {tuple(self.Y.shape)}."
+                f"but Y has shape {tuple(shape)}."
             )
+
+
+def _shape(name: str, value: object) -> torch.Size:
+    if not isinstance(value, Tensor):
+        raise InputError(f"{name} must be a torch.Tensor, not {type(value).__name__}.")
+    shape = value.shape
+    if len(shape) != 2 or not shape[1]:
+        raise InputError(
+            f"{name} must have one row for each observation and at least one "
+            f"column, but its shape is {tuple(shape)}."
+        )
+    return shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,12 +121,10 @@ def pack(
     if isinstance(datasets, Tasks):
         return datasets
     listed = [datasets] if isinstance(datasets, ExperimentDataset) else list(datasets)
-    sizes = _checked_sizes(listed)
-    X = torch.cat([data.X for data in listed]).detach().double()
-    Y = torch.cat([data.Y for data in listed]).detach().double()
+    X, Y, sizes = _joined(listed)
     if Y.shape[1] > 1 and not several_outputs:
         raise InputError(f"Y must have one column here, but it has {Y.shape[1]}.")
-    tasks = Tasks(X, Y, None, torch.tensor(sizes, device=X.device))
+    tasks = Tasks(X, Y, None, torch.from_numpy(sizes).to(X.device))
     _refuse(tasks, ~X.isfinite(), "X is NaN or infinite")
     missing = Y.isnan()
     unusable = Y.isinf() | missing.all(-1, keepdim=True)
@@ -143,27 +142,35 @@ def pack(
     return Tasks(X, Y, Yvar, tasks.sizes)
 
 
-def _checked_sizes(datasets: list[ExperimentDataset]) -> list[int]:
+def _joined(datasets: list[ExperimentDataset]) -> tuple[Tensor, Tensor, np.ndarray]:
+    """All the rows of X and of Y in float64, and how many each task has."""
     if not datasets:
         raise InputError("There are no datasets. Give at least one task.")
-    sizes, expected = [], None
     for i, data in enumerate(datasets):
         if not isinstance(data, ExperimentDataset):
             raise InputError(
                 f"Task {i} must be an ExperimentDataset, not {type(data).__name__}."
             )
-        n, d = data.X.shape
-        columns = d, data.Y.shape[1]
-        expected = expected or columns
-        if columns != expected:
+    inputs, outcomes = [data.X for data in datasets], [data.Y for data in datasets]
+    sizes = np.array([X.shape[0] for X in inputs], dtype=np.int64)
+    if not sizes.all():
+        raise InputError(f"Task {sizes.argmin()} has no rows. Leave it out.")
+    try:
+        X, Y = (torch.cat(parts).detach().double() for parts in (inputs, outcomes))
+    except RuntimeError:
+        _refuse_other_columns(datasets)
+        raise
+    return X, Y, sizes
+
+
+def _refuse_other_columns(datasets: list[ExperimentDataset]) -> None:
+    columns = [(data.X.shape[1], data.Y.shape[1]) for data in datasets]
+    for i, (d, m) in enumerate(columns):
+        if (d, m) != columns[0]:
             raise InputError(
-                f"Task {i} has {d} input and {columns[1]} outcome columns, "
-                f"but task 0 has {expected[0]} and {expected[1]}."
-            )
-        if n == 0:
-            raise InputError(f"Task {i} has no rows. Leave it out.")
-        sizes.append(n)
-    return sizes
+                f"Task {i} has {d} input and {m} outcome columns, "
+                f"but task 0 has {columns[0][0]} and {columns[0][1]}."
+            ) from None
 
 
 def _refuse(tasks: Tasks, bad: Tensor, problem: str) -> None:

@@ -28,7 +28,7 @@ SUBSET_SIZE = 40
 
 class Fold(NamedTuple):
     layout: Layout
-    count: Tensor | None  # which of the layout's tasks to learn from, if not all
+    weights: Tensor | None  # which of the layout's tasks to learn from, if not all
     probe: Probe
 
 
@@ -43,7 +43,7 @@ class Folds:
         """Each fold's estimate, after each step of EM."""
         layouts = {fold.layout: fold.layout.with_noise(noise) for fold in self.folds}
         runs = [
-            dense_steps(layouts[f.layout], options, None, f.count) for f in self.folds
+            dense_steps(layouts[f.layout], options, None, f.weights) for f in self.folds
         ]
         return ([moments for moments, _ in step] for step in zip(*runs, strict=True))
 
@@ -73,9 +73,9 @@ def make_folds(
     folds = []
     for f in owner.unique().tolist():
         layout = shared or build_layout(tasks.select(~masks[f]), *modules, noise)
-        count = (~masks[f]).double() if shared else None
+        weights = (~masks[f]).double() if shared else None
         probe = make_probe(layout, drawn.X[owner == f], *modules)
-        folds.append(Fold(layout, count, probe))
+        folds.append(Fold(layout, weights, probe))
     return Folds(folds, drawn.take(owner.argsort(stable=True)))
 
 

@@ -105,19 +105,21 @@ class InducingLayout(Layout):
         a, shift = torch.zeros_like(v.mu), torch.zeros_like(v.mu)
         P, scatter = torch.zeros_like(v.Sigma), torch.zeros_like(v.Sigma)
         deviance = a.new_zeros(())
+        counted = bool(weights.count.any())  # if not, the costly covariances are spared
         for batch, L, white, distances in self._solved(v):
             these = weights.of(batch.task)
             count, pull = these.count, these.pull
+            solved = torch.linalg.solve_triangular(L.mT, white, upper=True)[..., 0]
             if isinstance(batch, Short):
-                root = whiten(L, batch.A)  # of A^T S^-1 A
-                alpha = (white.mT @ root)[:, 0]
-                a = a + pull @ alpha
-                P = P.addmm(alpha.T * pull, alpha) - _weighted_square(root, count)
+                alpha = (solved[:, None] @ batch.A)[:, 0]
+                a, P = a + pull @ alpha, P.addmm(alpha.T * pull, alpha)
+                if counted:
+                    P = P - _weighted_square(whiten(L, batch.A), count)
             else:
-                root = whitener(L)  # of the posterior covariance
-                d = (white.mT @ root)[:, 0]
-                shift = shift + pull @ d
-                scatter = scatter.addmm(d.T * pull, d) + _weighted_square(root, count)
+                shift = shift + pull @ solved
+                scatter = scatter.addmm(solved.T * pull, solved)
+                if counted:
+                    scatter = scatter + _weighted_square(whitener(L), count)
             deviance += these.deviance(distances)
         short = weights.count[self.sizes <= self._short]
         if len(short):
@@ -179,42 +181,48 @@ class InducingLayout(Layout):
         return kept
 
     def _reduce(self, rows: Tensor) -> Short | Long:
-        (_, n), M = rows.shape, len(self.Z)
-        task = self.tasks.task[rows[:, 0]]
+        (b, n), M = rows.shape, len(self.Z)
+        task, X, Y = self.tasks.task[rows[:, 0]], self.tasks.X[rows], self.tasks.Y[rows]
+        Yvar = None if self.tasks.Yvar is None else self.tasks.Yvar[rows, 0]
+        noise = torch.zeros_like(Y[..., 0]) + row_noise(Yvar, self.noise)
         if n <= self._short:
-            white, log_det_R = self._decorrelate(rows)
+            white, log_det_R = self._decorrelate(X, Y, noise)
             return Short(task, white[..., :M].contiguous(), white[..., M:], log_det_R)
+        if b <= M and (X[0] == X).all() and (noise == noise[0]).all():  # one R for all
+            X, Y, noise = X[:1], Y.transpose(0, 2), noise[:1]
         width = n if n <= MAX_EXACT_ROWS else BLOCK_ROWS
-        parts = rows.split(max(1, BATCH_ELEMENTS // (width * max(width, M))))
-        sums = [self._sums(part, width) for part in parts]
+        size = max(1, BATCH_ELEMENTS // (width * max(width, M)))
+        parts = zip(X.split(size), Y.split(size), noise.split(size), strict=True)
+        sums = [self._sums(*part, width) for part in parts]
         G, log_det_R = map(torch.cat, zip(*sums, strict=True))
-        return Long(task, G[:, :M, :M].contiguous(), G[:, M, :M], G[:, M, M], log_det_R)
+        AA, rr = G[:, :M, :M].contiguous().expand(b, M, M), diagonal(G)[:, M:].flatten()
+        return Long(task, AA, G[:, M:, :M].flatten(0, 1), rr, log_det_R.expand(b))
 
-    def _sums(self, rows: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    def _sums(
+        self, X: Tensor, Y: Tensor, noise: Tensor, width: int
+    ) -> tuple[Tensor, Tensor]:
         """`[A, r]^T [A, r]` and `log det R`, over blocks of `width` rows."""
         G = log_det_R = self.root.new_zeros(())
-        for white, term in map(self._decorrelate, rows.split(width, dim=1)):
+        blocks = (part.split(width, dim=1) for part in (X, Y, noise))
+        for white, term in map(self._decorrelate, *blocks):
             G, log_det_R = G + white.mT @ white, log_det_R + term
         return G, log_det_R
 
-    def _decorrelate(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """`R^-1/2 [features, residuals]`, of shape `b x n x (M + 1)`; `log det R`."""
-        X, y, Yvar = self.tasks.X[rows], self.tasks.y[rows], self.tasks.Yvar
-        noise = row_noise(None if Yvar is None else Yvar[rows, 0], self.noise)
-        noise, features = torch.zeros_like(y) + noise, self.features(X)
-        appended = torch.cat([features, (y - self.mean(X))[..., None]], -1).mT
+    def _decorrelate(
+        self, X: Tensor, Y: Tensor, noise: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`R^-1/2 [features, residuals]` of `b x n x t` outcomes, and `log det R`."""
+        features = self.features(X)
+        appended = torch.cat([features, Y - self.mean(X)[..., None]], -1).mT
 
         def columns(part: slice) -> Tensor:
             lower = slice(part.start, None)
             K = gram(self.kernel, X[:, lower], X[:, part])
-            R = torch.cat([K, appended[..., part]], 1)
-            R[:, : K.shape[1]].baddbmm_(
-                features[:, lower], features[:, part].mT, alpha=-1
-            )
-            diagonal(R).add_(noise[:, part])
-            return R
+            K = K.baddbmm(features[:, lower], features[:, part].mT, alpha=-1)
+            diagonal(K).add_(noise[:, part])
+            return torch.cat([K, appended[..., part]], 1)
 
-        panels = factor_panels(columns, y.shape[1])
+        panels = factor_panels(columns, X.shape[1])
         white = [panel.below[:, -appended.shape[1] :] for panel in panels]
         return torch.cat(white, -1).mT, 2 * pivots(panels).log().sum(-1)
 

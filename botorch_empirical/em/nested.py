@@ -69,12 +69,13 @@ class PrefixLayout(Layout):
         reaching = self._reaching(weights)
         centre = weights.count @ self.Y / reaching.clamp_min(1e-300)
         summary = self._summary(weights.pull, centre)
+        identity = torch.diag(torch.ones_like(centre))
 
         def expect(moments: Moments) -> Statistics:
             L = self._factor(moments.Sigma)
             offset = (centre - moments.mu[self.order])[:, None]
-            whitener = whiten(L, torch.cat([offset, torch.diag(L.new_ones(M))], 1))
-            sums = (whitener[:, :, None] * summary).sum(1)
+            whitener = whiten(L, torch.cat([offset, identity], 1))
+            sums = (whitener.contiguous()[:, None] @ summary)[:, 0]
             lower = (sums @ whitener.T).tril()
             outer = lower + lower.tril(-1).T
             return self._statistics(moments.Sigma, L, sums[:, 0], outer, reaching)
@@ -85,12 +86,15 @@ class PrefixLayout(Layout):
         """For each step, the sum of `[1, y] [1, y]^T` over the curves that reach it."""
         M = len(self.Z)
         ending = self.Y.new_zeros(M, M + 1, M + 1)
-        counts = torch.bincount(self.sizes - 1).tolist()
-        for j, tasks in enumerate(self.sizes.argsort().split(counts)):
-            for rows in tasks.split(CACHE_ELEMENTS // M):
-                z = pad(self.Y.index_select(0, rows) - centre, (1, 0), value=1.0)
-                ending[j].addmm_(z.T * pull[rows], z)
-        return ending.flip(0).cumsum(0).flip(0)
+        for tasks in self.sizes.argsort().split(CACHE_ELEMENTS // M):
+            z = pad(self.Y.index_select(0, tasks) - centre, (1, 0), value=1.0)
+            sizes, counts = self.sizes[tasks].unique_consecutive(return_counts=True)
+            groups = (
+                rows.split(counts.tolist()) for rows in (z * pull[tasks, None], z)
+            )
+            sums = [pulled.T @ rows for pulled, rows in zip(*groups, strict=True)]
+            ending.index_add_(0, sizes - 1, torch.stack(sums))
+        return (ending.new_ones(M, M).triu() @ ending.flatten(1)).view_as(ending)
 
     def _reaching(self, weights: Weights) -> Tensor:
         """The weight of the curves that reach each step."""
@@ -102,12 +106,16 @@ class PrefixLayout(Layout):
     def _statistics(
         self, Sigma: Tensor, L: Tensor, a: Tensor, outer: Tensor, reaching: Tensor
     ) -> Statistics:
-        P, gain = add_diagonal(outer, -reaching), whiten(L, Sigma[self.order])
+        P, gain = (
+            add_diagonal(outer, -reaching),
+            whiten(L, Sigma.index_select(0, self.order)),
+        )
         deviance = outer.trace() + 2 * reaching @ diagonal(L).log()
         return Statistics(*posterior_sums(Sigma, a, P, reaching[0], gain), deviance)
 
     def _factor(self, Sigma: Tensor) -> Tensor:
-        return cholesky(add_diagonal(Sigma[self.order][:, self.order], self.noise))
+        ordered = Sigma.index_select(0, self.order).index_select(1, self.order)
+        return cholesky(add_diagonal(ordered, self.noise))
 
     def _whitened(self, mu: Tensor, L: Tensor) -> Iterator[tuple[slice, Tensor]]:
         steps = torch.arange(len(L), device=L.device)

@@ -26,9 +26,8 @@ from botorch_empirical.em.scaling import (
 from botorch_empirical.em.statistics import Layout
 from botorch_empirical.em.tuning import Tuner
 
-LEAST_NOISE = (
-    1e-8  # of the outcomes' variance; with less, rounding makes Sigma indefinite
-)
+# A share of the outcomes' variance. With less, rounding makes Sigma indefinite.
+LEAST_NOISE = 1e-8
 
 
 @dataclass(frozen=True, eq=False)

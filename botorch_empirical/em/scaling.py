@@ -96,16 +96,14 @@ def match_lengthscales(X: Tensor, kernel: Kernel) -> None:
             match_lengthscales(X, part)
     if not isinstance(kernel, MaternKernel | RBFKernel | RQKernel):
         return
-    span = (X.amax(0) - X.amin(0))[
-        slice(None) if kernel.active_dims is None else kernel.active_dims
-    ]
+    X = X if kernel.active_dims is None else X[:, kernel.active_dims]
+    span = X.amax(0) - X.amin(0)
     usual = span * len(span) ** 0.5 / 4
     usual = usual if kernel.lengthscale.shape[-1] == len(span) else usual.mean()
     lost = (usual > 0) & ((kernel.lengthscale / usual).log().abs() > math.log(10))
     value = torch.where(lost, usual, kernel.lengthscale)
-    if kernel.raw_lengthscale.requires_grad and _allows(
-        kernel, "raw_lengthscale", value
-    ):
+    trainable = kernel.raw_lengthscale.requires_grad
+    if trainable and _allows(kernel, "raw_lengthscale", value):
         kernel.lengthscale = value
 
 

@@ -45,8 +45,8 @@ def kl_divergence_mvn(
         return _kl_of_factors(shift, L_p, L_q).view(batch).to(dtype)
     cases = zip(shift, p.double(), q.double(), sound.tolist(), strict=True)
     values = [
-        _kl_of_pair(*case) if regular else _kl_on_support(*case, eps)
-        for *case, regular in cases
+        _kl_of_pair(d, p, q) if regular else _kl_on_support(d, p, q, eps)
+        for d, p, q, regular in cases
     ]
     return torch.stack(values).view(batch).to(dtype)
 

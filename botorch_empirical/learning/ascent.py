@@ -151,9 +151,8 @@ class KernelStep:
                 subsets.split(), *prior, plan.layout.noise
             ):
                 yield term / rows
-            yield Z.new_tensor(math.log(unit)) + log_hyperprior(mean, kernel) / len(
-                plan.tasks.X
-            )
+            hyperprior = log_hyperprior(mean, kernel) / len(plan.tasks.X)
+            yield Z.new_tensor(math.log(unit)) + hyperprior  # free of units
 
         if self.use_adam:
             Search(objective, variables).adam(self.adam_steps, self.adam_lr)

@@ -67,10 +67,8 @@ class Target:
         if values[0] < -1e-5 * values[-1] or values[-1] <= 0:
             raise InputError("Sigma_em must be positive semi-definite, and not zero.")
         kept = values > self.jitter / 100
-        self.root, self.entropy = (
-            vectors[:, kept] * values[kept].sqrt(),
-            S.new_zeros(()),
-        )
+        self.root = vectors[:, kept] * values[kept].sqrt()
+        self.entropy = S.new_zeros(())
 
     def negative_kl(self, mean: Mean, kernel: Kernel, like: Tensor) -> Tensor:
         """`-KL(N(mu, Sigma) || N(m(X), k(X, X)))`; `like` has the modules' dtype."""
@@ -84,10 +82,8 @@ class Target:
         offset = math.log(unit) if self.entropy == 0 else 0.0  # free of units
 
         def objective() -> Iterator[Tensor]:
-            total = self.negative_kl(mean, kernel, self.X) + log_hyperprior(
-                mean, kernel
-            )
-            yield total / len(self.X) + offset
+            total = self.negative_kl(mean, kernel, self.X)
+            yield (total + log_hyperprior(mean, kernel)) / len(self.X) + offset
 
         with in_float64(self.X, mean, kernel):
             match_lengthscales(self.X, kernel)
@@ -143,9 +139,8 @@ class KLPriorFitMLL(SelfFittingMLL):
     def forward(self, *ignored: Any, **also_ignored: Any) -> Tensor:
         mean, kernel = self._base_modules()
         like = next(self.parameters(), self.target.X)
-        return self.target.negative_kl(mean, kernel, like) + log_hyperprior(
-            mean, kernel
-        )
+        total = self.target.negative_kl(mean, kernel, like)
+        return total + log_hyperprior(mean, kernel)
 
     def fit(self) -> None:
         self.target.fit(*self._base_modules())

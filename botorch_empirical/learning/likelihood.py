@@ -129,12 +129,10 @@ class EMEmpiricalMarginalLogLikelihood(SelfFittingMLL):
         layout, total, rows = self._layout(), 0.0, 0
         generator = torch.Generator().manual_seed(0)
         for mask in fold_masks(len(self.tasks), generator, layout.Z):
-            moments = run_em(layout, self.model.em_options, None, (~mask).to(layout.Z))[
-                0
-            ]
-            total += float(
-                layout.distances(moments).log_likelihood(layout.sizes)[mask].sum()
-            )
+            seen = (~mask).to(layout.Z)
+            moments, _ = run_em(layout, self.model.em_options, weights=seen)
+            each = layout.distances(moments).log_likelihood(layout.sizes)
+            total += float(each[mask].sum())
             rows += int(layout.sizes[mask].sum())
         return total / rows
 

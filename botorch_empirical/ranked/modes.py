@@ -58,10 +58,8 @@ class ModeFinder:
     def structure(self) -> Tensor:
         """`K` log-odds that a task's scores hold at least a faint signal."""
         scores, (mu, K) = self.scores, self.layout.base
-        layout, noise = (
-            self.layout.with_noise(1 - FAINT),
-            torch.full_like(scores.y, 1 - FAINT),
-        )
+        layout = self.layout.with_noise(1 - FAINT)
+        noise = torch.full_like(scores.y, 1 - FAINT)
         if scores.Yvar is not None:
             noise = noise.fmax(scores.Yvar[:, 0])
             scores = replace(scores, Yvar=noise[:, None])

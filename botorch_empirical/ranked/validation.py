@@ -9,13 +9,14 @@ from typing import NamedTuple
 import torch
 
 from botorch_empirical.data.datasets import Tasks
-from botorch_empirical.em.subsets import draw_rows, permutation, thin_rows
+from botorch_empirical.em.subsets import draw_rows, permutation, sample_tasks, thin_rows
 from botorch_empirical.ranked.calibration import Calibration, HeldOut, assess, calibrate
 from botorch_empirical.ranked.modes import ModeFinder
 from botorch_empirical.ranked.pooling import Pooled, across_tasks
 
+SAMPLE_ROWS, SAMPLE_TASK_ROWS = 20_000, 2000  # of a history, for all the trials
 FOLDS = 8
-HELD_OUT_TASKS = 96
+HELD_OUT_TASKS = 32  # with these and SUBSET_ROWS held out, no more folds are run
 SUBSET_SIZE, SUBSET_ROWS = 32, 3000
 EM_STEPS = 0, 2, 8
 WORTHWHILE = 0.005  # nats per observation that a further trial must gain
@@ -44,9 +45,11 @@ def choose(
     plain = within.pooled
     if len(scores) == 1:
         return Choice(within, 0, Calibration.cautious(plain.kernel, plain.noise))
-    folds = _Folds(scores, plain, generator, tick)
-    across = ModeFinder(scores, across_tasks(scores, generator))
-    trials, others = folds.trials(within), folds.trials(across)
+    sample = thin_rows(scores, SAMPLE_TASK_ROWS)
+    sample = sample_tasks(sample, SAMPLE_ROWS * len(sample) // len(sample.X), generator)
+    folds = _Folds(sample, plain, generator, tick)
+    trials = folds.trials(within if sample is scores else ModeFinder(sample, plain))
+    others = folds.trials(ModeFinder(sample, across_tasks(sample, generator)))
     best, rival = next(trials), next(others)
     if rival.beats(best):
         best, trials = rival, others
@@ -54,7 +57,12 @@ def choose(
         if not longer.beats(best):
             break
         best = longer
-    return best
+    pooled = best.finder.pooled
+    if sample is scores:
+        return best
+    return best._replace(
+        finder=within if pooled is plain else ModeFinder(scores, pooled)
+    )
 
 
 class _Folds:
@@ -70,10 +78,11 @@ class _Folds:
         K, self.plain, self.tick = len(scores), plain, tick
         count = min(K, FOLDS)
         fold = permutation(K, generator, scores.X) % count
-        count = min(count, math.ceil(count * HELD_OUT_TASKS / K))
+        share = max(HELD_OUT_TASKS / K, SUBSET_ROWS / len(scores.X))
+        count = min(count, math.ceil(count * share))
         self.seen = [fold != f for f in range(count)]
         held = fold < count
-        rows = thin_rows(scores.select(held), SUBSET_ROWS)
+        rows = scores.select(held)
         self.subsets = draw_rows(rows, SUBSET_SIZE, SUBSET_ROWS, generator)
         self.owner, self.tasks = fold[held][self.subsets.task], len(rows)
 

@@ -29,9 +29,8 @@ def softened(scores: Tensor, log_slope: Tensor) -> tuple[Tensor, Tensor]:
     """Scores drawn back to their range, and the log slope of the whole map."""
     inside = scores.clamp(*SCORE_RANGE)
     excess = 8 * (scores - inside)
-    return inside + excess.abs().log1p().copysign(
-        excess
-    ) / 8, log_slope - excess.abs().log1p()
+    damped = excess.abs().log1p()
+    return inside + damped.copysign(excess) / 8, log_slope - damped
 
 
 class Warp(OutcomeTransform):
@@ -79,9 +78,8 @@ class Warp(OutcomeTransform):
         target = Yvar.sqrt()
         deviation = (self.to_outcomes(Y + target) - outcomes).abs()
         for _ in range(40):  # to the deviation that `forward` would turn into this one
-            deviation = deviation * (
-                target / self._reach(outcomes, deviation)
-            ).nan_to_num(1, 1)
+            correction = target / self._reach(outcomes, deviation)
+            deviation = deviation * correction.nan_to_num(1, 1)
         return outcomes, deviation.square()
 
     def _reach(self, Y: Tensor, deviation: Tensor) -> Tensor:

@@ -64,13 +64,9 @@ def ranked_forecast(family: RankedFamily, tasks: Tasks, wanted: Tensor) -> Forec
     """The forecasts of the `wanted` rows of tasks whose X is in the unit cube."""
     result = Forecast.empty(tasks, COMPONENTS)
     known = torch.zeros_like(tasks.Y) if tasks.Yvar is None else tasks.Yvar.nan_to_num()
-    index, H = (
-        torch.arange(len(known), device=known.device),
-        len(family.hypotheses.trust),
-    )
-    for stage, end in zip(
-        STAGES, [s.seen for s in STAGES[1:]] + [len(index)], strict=True
-    ):
+    index = torch.arange(len(known), device=known.device)
+    H, ends = len(family.hypotheses.trust), [s.seen for s in STAGES[1:]] + [len(index)]
+    for stage, end in zip(STAGES, ends, strict=True):
         new = wanted & (tasks.position >= stage.seen) & (tasks.position < end)
         if not new.any():
             continue
@@ -95,9 +91,8 @@ def _forecast(
     seen = stage.seen
     # Known noise is put into scores by a spread that the later rows have no say in.
     unit = gains[:, :seen].std(-1, keepdim=True) if seen > 2 else 0 * gains[:, :1]
-    known = (Yvar / unit.where(unit > 0, family.shapes.scales.median()).square())[
-        :, None
-    ]
+    unit = unit.where(unit > 0, family.shapes.scales.median())
+    known = (Yvar / unit.square())[:, None]
     maps, log_joint = family.evidence(x[:, :seen], gains[:, :seen], known[..., :seen])
     chosen, maps, log_weights = _shortlist(stage, maps, log_joint)
     own = Hypotheses(*(column[chosen] for column in family.hypotheses))

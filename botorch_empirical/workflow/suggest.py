@@ -141,9 +141,8 @@ def _best_in_box(
     seed = int(torch.randint(2**31, (), generator=generator))
     sobol = torch.quasirandom.SobolEngine(d, scramble=True, seed=seed)
     starts = sobol.draw(RAW_SAMPLES, dtype=box.dtype).to(box)
-    near = (
-        ((taken - box[0]) / (box[1] - box[0])).nan_to_num().repeat(4, 1)[-RAW_SAMPLES:]
-    )
+    near = ((taken - box[0]) / (box[1] - box[0])).nan_to_num()
+    near = near.repeat(4, 1)[-RAW_SAMPLES:]
     near = near + 0.1 * (starts[: len(near)] - 0.5)
     starts = _best_of(scaled, torch.cat([starts, near.clamp(0, 1)]), RESTARTS)
     # A line search that stalls has still found a good point, so users need no warning.

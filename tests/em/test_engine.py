@@ -93,6 +93,11 @@ def test_tasks_that_span_several_panels_and_batches(monkeypatch):
     assert_matches_naive(draw([points(11) for _ in range(5)]), points(8))
 
 
+@pytest.mark.parametrize("tasks", [3, 9])
+def test_a_shared_grid_seen_through_inducing_points(tasks):
+    assert_matches_naive(draw([points(11)] * tasks), points(5))
+
+
 def test_long_tasks_of_repeats_are_exact_in_blocks(monkeypatch):
     monkeypatch.setattr("botorch_empirical.em.layout.MAX_EXACT_ROWS", 12)
     monkeypatch.setattr(inducing, "MAX_EXACT_ROWS", 12)

@@ -189,3 +189,14 @@ def test_inference_mode_changes_nothing():
         task, prior = bowl(100, 4), fit_prior(bowls(), BOX)
         x = suggest(prior, task.X, task.Y)
     assert torch.equal(x, suggest(bowl_prior(), task.X, task.Y))
+
+
+@pytest.mark.parametrize("rows", [30, 8])
+def test_trials_on_a_sample_still_give_a_prior_of_all_tasks(rows, monkeypatch):
+    monkeypatch.setattr("botorch_empirical.ranked.validation.SAMPLE_ROWS", 150)
+    prior = fit_prior(bowls(30, rows), BOX)
+    assert prior.held_out.tasks == 150 // rows
+    assert prior.family.modes.shape[1] == 2 + prior.family.used - 1 > 25
+    error, coverage = error_and_coverage(prior, seen=12)
+    assert error < 0.25
+    assert coverage > 0.9

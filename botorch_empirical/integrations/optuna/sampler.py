@@ -17,9 +17,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from botorch_empirical.data.cells import plain
 from botorch_empirical.data.parameters import Categorical, Parameter
-from botorch_empirical.integrations.common import (
-    next_settings,
-)
+from botorch_empirical.integrations.common import next_settings
 from botorch_empirical.integrations.optuna.studies import (
     as_parameter,
     as_search,
