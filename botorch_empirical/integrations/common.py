@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from botorch_empirical.data.cells import listing
 from botorch_empirical.data.history import History, read_history
 from botorch_empirical.data.parameters import Categorical, Float, Integer, Parameter
 from botorch_empirical.data.space import SearchSpace
@@ -22,6 +24,8 @@ from botorch_empirical.workflow.named import (
 
 if TYPE_CHECKING:
     from botorch_empirical.workflow.prior import EmpiricalPrior
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,9 @@ def history_from_searches(
         for p in search.parameters:
             if p.name not in ignore:
                 merged[p.name] = _union(merged.get(p.name, p), p)
+    tuned = {p.name for search in searches for p in search.parameters}
+    if unknown := [name for name in ignore if name not in tuned]:
+        logger.warning("There is no parameter %s to ignore.", listing(unknown))
     kept = [p for p in merged.values() if p.count > 1]
     if not kept:
         raise InputError("The past studies or experiments tune no parameter.")

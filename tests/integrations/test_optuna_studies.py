@@ -39,6 +39,12 @@ def test_a_parameter_of_two_kinds_can_be_ignored():
         history_from_studies(studies, ignore=["mode", "x"])
 
 
+def test_a_misspelt_name_to_ignore_is_reported(caplog):
+    study = study_of(lambda t: t.suggest_float("x", 0, 1) + t.suggest_int("mode", 0, 3))
+    assert history_from_studies([study], ignore=["mood"]).space.names == ["x", "mode"]
+    assert "no parameter 'mood'" in caplog.text
+
+
 def test_another_database_is_refused_and_left_as_it_was(tmp_path):
     path = tmp_path / "other.db"
     with closing(sqlite3.connect(path)) as database:
