@@ -84,6 +84,9 @@ ABLATIONS = {
     "kernel refitted by ascent": partial(_refitted, _by_ascent),
     "always 9 EM steps": partial(patch.object, validation, "EM_STEPS", (8,)),
     "one hypothesis": partial(patch.object, fit, "hypotheses", _one_hypothesis),
+    "no fine kernel": partial(
+        patch, "botorch_empirical.ranked.hypotheses.FINE_SHARE", 0
+    ),
     "no widening": partial(patch.multiple, family, TEMPER=1.0, DOUBT=0.0),
     "plain LogEI": partial(patch.multiple, model, MARGIN=0.0, ROUGH_SHARE=0.0),
 }

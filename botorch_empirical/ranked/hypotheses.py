@@ -14,6 +14,10 @@ from botorch_empirical.ranked.calibration import Calibration
 from botorch_empirical.ranked.kernel import Materns
 from botorch_empirical.storage import storable
 
+# Much of what a smooth kernel calls noise is structure too fine for the history to
+# show. A search that gathers near the optimum can follow it.
+FINE_SHARE, FINE_REACH = 0.6, 0.2
+
 
 @storable
 class Hypotheses(NamedTuple):
@@ -37,29 +41,33 @@ class Hypotheses(NamedTuple):
 def hypotheses(
     fit: Calibration, pooled: Materns, generic: Materns, noise: Tensor, signal: float
 ) -> tuple[Materns, Hypotheses]:
-    """A constant, the residual, the pooled and a generic kernel; and the table.
+    """A constant, the residual, the pooled, a generic and a fine kernel; and the table.
 
     Args:
         signal: From 0 to 1, how sure it is that the history is more than noise.
     """
     constant = Materns.isotropic(pooled.log_lengthscale, stretch=1e9)
-    kernels = Materns.sum(constant, fit.residual, pooled, generic)
+    kernels = Materns.sum(
+        constant, fit.residual, pooled, generic, pooled.finer(FINE_REACH)
+    )
     level = fit.log_variances[2].exp()
     residual, smooth = kernels.log_variance[1:3].exp()
     even = pad(noise.new_ones(1), (0, len(fit.noise) - 1))
 
     doubt = 5 * (signal - 1)
+    fine = FINE_SHARE * fit.noise[0].exp()
+    white = fit.noise + even * math.log(1 - FINE_SHARE)
 
     def alike(wider: float, louder: float) -> tuple:
         log_odds = doubt - (math.log(wider) ** 2 + math.log(louder) ** 2) / 2
-        profile = fit.noise + even * math.log(louder)
-        return log_odds, 1, 1, [level, wider * residual, 0, 0], profile
+        variances = [level, wider * residual, 0, 0, louder * fine]
+        return log_odds, 1, 1, variances, white + even * math.log(louder)
 
     def unrelated(variance: float) -> tuple:
-        return -2, 0, 0, [0.5, 0, 0, 1], even * math.log(variance)
+        return -2, 0, 0, [0.5, 0, 0, 1, 0], even * math.log(variance)
 
-    opposite = doubt - 2, -1, 1, [level, residual, 0, 0], even * fit.noise
-    merely_as_smooth = doubt - 1, 0, 0, [level, 0, smooth, 0], even * noise.log()
+    opposite = doubt - 2, -1, 1, [level, residual, 0, 0, fine], even * white
+    merely_as_smooth = doubt - 1, 0, 0, [level, 0, smooth, 0, 0], even * noise.log()
     rows = [alike(*f) for f in product((1 / 3, 1, 3), (1 / 20, 1 / 3, 1, 3))]
     rows += [opposite, merely_as_smooth, *map(unrelated, (0.003, 0.03, 0.3))]
     *columns, profiles = zip(*rows, strict=True)

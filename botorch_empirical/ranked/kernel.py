@@ -100,6 +100,12 @@ class Materns(EagerKernel):
         _, *geometry = self.parameters()
         return Materns(variances.clamp_min(1e-30).log(), *geometry)
 
+    def finer(self, factor: float) -> Materns:
+        """The same kernel, with its reach in every direction times `factor`."""
+        log_lengthscale = self.log_lengthscale + math.log(factor)
+        directions = self.directions / factor
+        return Materns(self.log_variance, log_lengthscale, self.log_powers, directions)
+
     def embed(self, x: Tensor) -> Tensor:
         """The `... x J x n x (d + p)` points that stand for `... x n x d` inputs."""
         x = bend(x.unsqueeze(-3), self.log_powers)

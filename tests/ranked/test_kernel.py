@@ -38,3 +38,11 @@ def test_random_features_approach_the_kernel():
     torch.testing.assert_close(
         features @ features.T, kernel(X).to_dense(), atol=0.1, rtol=0
     )
+
+
+def test_a_finer_kernel_is_the_same_at_stretched_distances():
+    X = torch.rand(6, 3, dtype=torch.float64) / 5
+    kernel = Materns.trainable(X, torch.Generator().manual_seed(0))
+    torch.testing.assert_close(
+        kernel.finer(0.2)(X).to_dense(), kernel(5 * X).to_dense()
+    )
