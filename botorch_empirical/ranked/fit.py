@@ -16,7 +16,7 @@ from botorch_empirical.ranked.family import RankedFamily
 from botorch_empirical.ranked.hypotheses import hypotheses
 from botorch_empirical.ranked.kernel import Materns
 from botorch_empirical.ranked.modes import ModeFinder
-from botorch_empirical.ranked.pooling import within_tasks
+from botorch_empirical.ranked.pooling import Pooled, within_tasks
 from botorch_empirical.ranked.scores import Ranking
 from botorch_empirical.ranked.shapes import KNOTS, Shapes
 from botorch_empirical.ranked.validation import EM_STEPS, choose
@@ -53,7 +53,7 @@ def fit_ranked(
     per_row = float(log_odds[keep].sum() / len(scores.X))
 
     finder, steps, fit, held_out = choose(scores, finder, generator, tick)
-    (kernel, noise, _), everything = finder.pooled, scores.sizes > 0
+    pooled, everything = finder.pooled, scores.sizes > 0
     # Short tasks show no structure one by one, but can still agree with each other.
     evidence = max(per_row, held_out.gain - 0.1 if held_out else per_row)
     signal = min(max(evidence / CLEAR_SIGNAL + 0.5, 0), 1)
@@ -62,9 +62,9 @@ def fit_ranked(
     return RankedFamily(
         sign,
         finder.layout.Z,
-        kernel,
+        pooled.kernel,
         modes,
-        *hypotheses(fit, kernel, Materns.generic(tasks.X), noise, signal),
+        *hypotheses(fit, pooled, Materns.generic(tasks.X), signal, finder.sparse),
         shapes,
         len(everything),
         replace(estimate.record, stopped_early=steps < EM_STEPS[-1]),
@@ -95,5 +95,5 @@ def _uninformed(tasks: Tasks, sign: float) -> RankedFamily:
     noise = levels.new_tensor(0.03)
     fit = Calibration.cautious(kernel, noise)._replace(residual=kernel)
     Z, modes = tasks.X[:1].clone(), levels.new_zeros(1, 2)
-    bank = hypotheses(fit, kernel, kernel, noise, 0.0)
+    bank = hypotheses(fit, Pooled(kernel, noise), kernel, 0.0, sparse=False)
     return RankedFamily(sign, Z, kernel, modes, *bank, shapes, 0, Convergence(), None)

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from botorch_empirical.ranked.calibration import Calibration
 from botorch_empirical.ranked.kernel import Materns
+from botorch_empirical.ranked.pooling import Pooled
 from botorch_empirical.storage import storable
 
 # Much of what a smooth kernel calls noise is structure too fine for the history to
@@ -39,24 +40,27 @@ class Hypotheses(NamedTuple):
 
 
 def hypotheses(
-    fit: Calibration, pooled: Materns, generic: Materns, noise: Tensor, signal: float
+    fit: Calibration, pooled: Pooled, generic: Materns, signal: float, sparse: bool
 ) -> tuple[Materns, Hypotheses]:
     """A constant, the residual, the pooled, a generic and a fine kernel; and the table.
 
     Args:
         signal: From 0 to 1, how sure it is that the history is more than noise.
+        sparse: Whether it may have missed fine structure, as a shared grid has not.
     """
-    constant = Materns.isotropic(pooled.log_lengthscale, stretch=1e9)
+    kernel, noise, _ = pooled
+    constant = Materns.isotropic(kernel.log_lengthscale, stretch=1e9)
     kernels = Materns.sum(
-        constant, fit.residual, pooled, generic, pooled.finer(FINE_REACH)
+        constant, fit.residual, kernel, generic, kernel.finer(FINE_REACH)
     )
     level = fit.log_variances[2].exp()
     residual, smooth = kernels.log_variance[1:3].exp()
     even = pad(noise.new_ones(1), (0, len(fit.noise) - 1))
 
     doubt = 5 * (signal - 1)
-    fine = FINE_SHARE * fit.noise[0].exp()
-    white = fit.noise + even * math.log(1 - FINE_SHARE)
+    share = FINE_SHARE if sparse else 0.0
+    fine = share * fit.noise[0].exp()
+    white = fit.noise + even * math.log(1 - share)
 
     def alike(wider: float, louder: float) -> tuple:
         log_odds = doubt - (math.log(wider) ** 2 + math.log(louder) ** 2) / 2

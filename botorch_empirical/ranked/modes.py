@@ -29,6 +29,7 @@ from botorch_empirical.ranked.pooling import Pooled
 
 MAX_SHARED_POINTS = 512
 INDUCING_POINTS = 256
+VISITS = 4  # to each input, on average, that make a shared grid
 MAX_RANK = 32
 FAINT = 0.3  # a share of the variance
 OPTIONS = EMOptions(covariance_shrinkage=0.2, em_convergence_tol=None)
@@ -49,6 +50,7 @@ class ModeFinder:
         if scores.Yvar is not None:
             scores = replace(scores, Yvar=scores.Yvar.fmax(noise))
         Z = distinct_rows(scores.X)[0]
+        self.sparse = len(Z) > min(MAX_SHARED_POINTS, len(scores.X) / VISITS)
         if len(Z) > MAX_SHARED_POINTS:
             Z = greedy_log_det(Z, kernel, INDUCING_POINTS)
         self.layout = build_layout(scores, ZeroMean(), kernel, noise, Z)

@@ -200,3 +200,10 @@ def test_trials_on_a_sample_still_give_a_prior_of_all_tasks(rows, monkeypatch):
     error, coverage = error_and_coverage(prior, seen=12)
     assert error < 0.25
     assert coverage > 0.9
+
+
+def test_fine_structure_is_expected_only_off_a_shared_grid():
+    X = bowl(0).X
+    grid = [ExperimentDataset(X, bowl(0).Y + torch.randn(30, 1) / 5) for _ in range(8)]
+    assert not fit_prior(grid).family.hypotheses.variances[:, -1].any()
+    assert bowl_prior().family.hypotheses.variances[:, -1].any()
