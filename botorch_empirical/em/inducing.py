@@ -38,6 +38,7 @@ from botorch_empirical.gaussian import (
     precision,
     symmetric_product,
     whiten,
+    whiten_covariance,
     whitener,
 )
 
@@ -131,7 +132,7 @@ class InducingLayout(Layout):
     def whitened(self, moments: Moments) -> Moments:
         """The moments of v."""
         mu = whiten(self.root, (moments.mu - self.base.mu)[:, None])[:, 0]
-        return Moments(mu, whiten(self.root, whiten(self.root, moments.Sigma).T))
+        return Moments(mu, whiten_covariance(self.root, moments.Sigma))
 
     def features(self, X: Tensor) -> Tensor:
         """`k(X, Z) L^-T`, of shape `... x M` for `... x d` inputs."""

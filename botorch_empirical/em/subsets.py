@@ -64,9 +64,18 @@ def permutation(n: int, generator: torch.Generator, like: Tensor) -> Tensor:
 
 def sample_tasks(tasks: Tasks, count: int, generator: torch.Generator) -> Tasks:
     """At most `count` of the tasks, drawn at random."""
+    return _numbered_sample(tasks, count, generator)[0]
+
+
+def _numbered_sample(
+    tasks: Tasks, count: int, generator: torch.Generator
+) -> tuple[Tasks, Tensor]:
+    """That sample, and the numbers that its tasks have in the history."""
+    numbers = torch.arange(len(tasks), device=tasks.X.device)
     if len(tasks) <= count:
-        return tasks
-    return tasks.select(permutation(len(tasks), generator, tasks.X) < count)
+        return tasks, numbers
+    keep = permutation(len(tasks), generator, tasks.X) < count
+    return tasks.select(keep), numbers[keep]
 
 
 def draw_subsets(
@@ -76,10 +85,7 @@ def draw_subsets(
 
     Every task gives one set before any gives a second.
     """
-    numbers = torch.arange(len(tasks), device=tasks.X.device)
-    if len(tasks) > count:
-        keep = permutation(len(tasks), generator, tasks.X) < count
-        tasks, numbers = tasks.select(keep), numbers[keep]
+    tasks, numbers = _numbered_sample(tasks, count, generator)
     N = len(tasks.X)
     shuffled = (tasks.task * N + permutation(N, generator, tasks.X)).argsort()
     parts = (tasks.sizes + size - 1) // size

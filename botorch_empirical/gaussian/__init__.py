@@ -11,6 +11,7 @@ from botorch_empirical.gaussian.dense import (
     symmetric_product,
     try_cholesky,
     whiten,
+    whiten_covariance,
     whitener,
 )
 from botorch_empirical.gaussian.density import (
@@ -38,5 +39,6 @@ __all__ = [
     "symmetric_product",
     "try_cholesky",
     "whiten",
+    "whiten_covariance",
     "whitener",
 ]

@@ -70,6 +70,11 @@ def whiten(L: Tensor, B: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(L, B, upper=False)
 
 
+def whiten_covariance(L: Tensor, S: Tensor) -> Tensor:
+    """`L^-1 S L^-T`, for symmetric S."""
+    return whiten(L, whiten(L, S).mT)
+
+
 def whitener(L: Tensor) -> Tensor:
     """`L^-1`."""
     return whiten(L, torch.eye(L.shape[-1], dtype=L.dtype, device=L.device))

@@ -23,7 +23,12 @@ from botorch_empirical.em.search import Search
 from botorch_empirical.em.statistics import Layout
 from botorch_empirical.em.subsets import Subsets, subsets_at
 from botorch_empirical.errors import InputError
-from botorch_empirical.gaussian import add_diagonal, interpolation_root, whiten
+from botorch_empirical.gaussian import (
+    add_diagonal,
+    interpolation_root,
+    whiten,
+    whiten_covariance,
+)
 from botorch_empirical.learning.base import SelfFittingMLL
 from botorch_empirical.learning.parameters import log_hyperprior, variables_of
 from botorch_empirical.models.em_gp import EMEmpiricalGaussianProcess
@@ -43,7 +48,7 @@ def observed_log_likelihoods(
     """Each batch's log-density, with `moments` interpolated from Z by the kernel."""
     L = interpolation_root(gram(kernel, Z))
     weights = whiten(L, (moments.mu - mean(Z))[:, None])[:, 0]
-    excess = add_diagonal(whiten(L, whiten(L, moments.Sigma).T), -1)
+    excess = add_diagonal(whiten_covariance(L, moments.Sigma), -1)
     for batch in batches:
         cross = gram(kernel, batch.X.flatten(0, 1), Z)
         features = whiten(L, cross.T).T.unflatten(0, batch.y.shape)

@@ -23,6 +23,7 @@ from botorch_empirical.gaussian import (
     interpolation_root,
     leading_modes,
     whiten,
+    whiten_covariance,
 )
 from botorch_empirical.models.basis import Basis
 from botorch_empirical.ranked.pooling import Pooled
@@ -87,7 +88,7 @@ class ModeFinder:
         unknown = self.layout.expect(own, Weights(count, 0 * count)).scatter
         # Whitened, I - unknown is what a task tells about its mean.
         L = interpolation_root(own.Sigma)
-        known = add_diagonal(-whiten(L, whiten(L, unknown).T), count.sum())
+        known = add_diagonal(-whiten_covariance(L, unknown), count.sum())
         precision = add_diagonal(known, (1 - common) / common)
         mu = L @ torch.linalg.solve(precision, whiten(L, shift[:, None]))
         return Estimate(Moments(mu[:, 0], own.Sigma))
