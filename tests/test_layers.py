@@ -5,7 +5,7 @@ import botorch_empirical
 
 ROOT = Path(botorch_empirical.__file__).parent
 LAYERS = [
-    {"errors"},
+    {"draws", "errors"},
     {"gaussian", "storage"},
     {"data"},
     {"em"},

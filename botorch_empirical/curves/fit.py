@@ -31,6 +31,7 @@ from botorch_empirical.curves.table import (
     task_maximum,
 )
 from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.draws import new_seed, seeded
 
 FOLDS = 3
 MIN_TASKS = 6
@@ -80,7 +81,7 @@ def fit_curves(
         return None
 
     table, fold = tabulate(tasks), _folds(seen.bool())
-    seed = int(torch.randint(2**62, (), generator=generator))
+    seed = new_seed(generator, 2**62)
     fits = []
     for output in range(table.grid.outputs):
         Yvar = None if tasks.Yvar is None else tasks.Yvar[:, [output]]
@@ -217,7 +218,7 @@ class _Search:
             elif count == 1:
                 start = self.pooled[f]
             else:
-                generator = torch.Generator().manual_seed(self.seed + f)
+                generator = seeded(self.seed + f)
                 start = self.em.split(self.pooled[f], use, curves, count, generator)
                 steps = STEPS
             self.mixtures[f, candidate] = self.em.improve(start, use, curves, steps)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from botorch_empirical.curves.grid import Grid
 from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.draws import permutation
 from botorch_empirical.em.points import distinct_rows
-from botorch_empirical.em.subsets import permutation
 
 MAX_TASKS = 2500  # bounds the time of a fit
 MAX_ROWS = 2_000_000

@@ -13,13 +13,14 @@ from gpytorch.means import Mean
 from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.draws import permutation
 from botorch_empirical.em.base import Moments
 from botorch_empirical.em.engine import dense_steps
 from botorch_empirical.em.layout import build_layout
 from botorch_empirical.em.options import EMOptions
 from botorch_empirical.em.probe import Prediction, Probe, make_probe
 from botorch_empirical.em.statistics import Layout
-from botorch_empirical.em.subsets import Subsets, draw_subsets, permutation
+from botorch_empirical.em.subsets import Subsets, draw_subsets
 
 FOLDS = 5
 ENOUGH_HELD_OUT = 40  # tasks; once folds hold out that many, the others are not run

@@ -6,6 +6,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from botorch_empirical.draws import integers, seeded
 from botorch_empirical.em.base import gram
 
 RESOLUTION = 2.0**-30  # inputs this close, as a share of a column's range, are one
@@ -14,9 +15,8 @@ MAX_CANDIDATES = 4096
 
 def hash_rows(codes: Tensor) -> Tensor:
     """One well-mixed 64-bit key for each row of an `N x d` integer matrix."""
-    generator = torch.Generator().manual_seed(0)
-    factors = torch.randint(2**62, codes.shape[-1:], generator=generator) * 2 + 1
-    return (codes * factors.to(codes.device)).sum(-1)
+    factors = integers(codes.shape[-1], 2**62, seeded(), codes) * 2 + 1
+    return (codes * factors).sum(-1)
 
 
 def row_keys(X: Tensor) -> Tensor:

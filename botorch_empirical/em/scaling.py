@@ -18,6 +18,7 @@ from gpytorch.means import ConstantMean, Mean
 from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.draws import integers, seeded
 
 DIVERGENCE_FACTOR = 5.0
 MISMATCH_FACTOR = 4.0  # EM itself makes up for a variance that is off by less
@@ -136,5 +137,4 @@ def _allows(module: Mean | Kernel, name: str, value: Tensor) -> bool:
 def _sample(rows: Tensor) -> Tensor:
     if len(rows) <= SAMPLE_ROWS:
         return rows
-    generator = torch.Generator().manual_seed(0)
-    return rows[torch.randint(len(rows), (SAMPLE_ROWS,), generator=generator)]
+    return rows[integers(SAMPLE_ROWS, len(rows), seeded(), rows)]

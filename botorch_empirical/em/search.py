@@ -142,4 +142,4 @@ class Search:
             torch.as_tensor(bound).cpu().double().expand_as(v.parameter).flatten()
             for v, bound in zip(self.variables, bounds, strict=True)
         ]
-        return torch.cat([torch.empty(0, dtype=torch.float64), *parts])
+        return torch.cat([torch.from_numpy(np.empty(0)), *parts])

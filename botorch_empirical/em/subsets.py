@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.draws import permutation, seeded, uniform
 from botorch_empirical.em.points import row_keys
 from botorch_empirical.em.ragged import row_noise
 from botorch_empirical.gaussian import LOG_2PI, add_diagonal, log_density
@@ -56,10 +57,6 @@ def subsets_at(tasks: Tasks, rows: Tensor, real: Tensor | None = None) -> Subset
     y, Yvar = tasks.y[rows], None if tasks.Yvar is None else tasks.Yvar[rows, 0]
     real = torch.ones_like(y) if real is None else real.to(y)
     return Subsets(tasks.X[rows], y, Yvar, real, tasks.task[rows[:, 0]])
-
-
-def permutation(n: int, generator: torch.Generator, like: Tensor) -> Tensor:
-    return torch.randperm(n, generator=generator).to(like.device)
 
 
 def sample_tasks(tasks: Tasks, count: int, generator: torch.Generator) -> Tasks:
@@ -115,7 +112,7 @@ def thin_points(tasks: Tasks, points: int) -> Tasks:
     keys, index = row_keys(tasks.X).unique(return_inverse=True)
     if len(keys) <= points:
         return tasks
-    chosen = permutation(len(keys), torch.Generator().manual_seed(0), keys) < points
+    chosen = permutation(len(keys), seeded(), keys) < points
     return tasks.rows(chosen[index])
 
 
@@ -123,5 +120,5 @@ def thin_rows(tasks: Tasks, rows: int) -> Tasks:
     """Each task's rows, cut at random to about `rows`."""
     if tasks.sizes.max() <= rows:
         return tasks
-    draws = torch.rand(len(tasks.X), generator=torch.Generator().manual_seed(0))
-    return tasks.rows(draws.to(tasks.X) * tasks.sizes[tasks.task] < rows)
+    draws = uniform(len(tasks.X), seeded(), tasks.X)
+    return tasks.rows(draws * tasks.sizes[tasks.task] < rows)

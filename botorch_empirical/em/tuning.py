@@ -20,6 +20,7 @@ from gpytorch.means import Mean
 from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.draws import seeded
 from botorch_empirical.em.base import gram
 from botorch_empirical.em.folds import FOLDS, SUBSET_SIZE, Folds, make_folds
 from botorch_empirical.em.options import EMOptions
@@ -91,7 +92,7 @@ class Tuner:
         return Trial(options, noise, noise)
 
     def choose(self, tasks: Tasks, inducing_points: Tensor | None) -> Trial:
-        generator = torch.Generator().manual_seed(0)
+        generator = seeded()
         tasks = _affordable(tasks, inducing_points is None, generator)
         count = min(512, max(128, len(tasks) // FOLDS))
         variance, steps = outcome_unit(tasks) ** 2, self.options.num_em_iterations

@@ -14,6 +14,7 @@ from gpytorch.means import Mean
 from torch import Tensor
 
 from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
+from botorch_empirical.draws import seeded
 from botorch_empirical.em.base import Moments
 from botorch_empirical.em.checks import check_modules, check_points
 from botorch_empirical.em.container import EMPriorContainer
@@ -208,7 +209,7 @@ def _cycles(
     first: Plan, fitted: Plan, step: KernelStep, count: int
 ) -> Iterator[EMPriorContainer]:
     """The best prior so far, at the start and after each cycle."""
-    generator = torch.Generator().manual_seed(0)
+    generator = seeded()
     best = _scored(first, first.run())
     yield best.prior
     for cycle in range(count):

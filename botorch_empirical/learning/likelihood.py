@@ -13,6 +13,7 @@ from gpytorch.means import Mean
 from torch import Tensor
 
 from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
+from botorch_empirical.draws import seeded
 from botorch_empirical.em.base import Moments, gram
 from botorch_empirical.em.engine import run_em
 from botorch_empirical.em.folds import fold_masks
@@ -132,7 +133,7 @@ class EMEmpiricalMarginalLogLikelihood(SelfFittingMLL):
     @torch.no_grad()
     def _held_out_score(self) -> float:
         layout, total, rows = self._layout(), 0.0, 0
-        generator = torch.Generator().manual_seed(0)
+        generator = seeded()
         for mask in fold_masks(len(self.tasks), generator, layout.Z):
             seen = (~mask).to(layout.Z)
             moments, _ = run_em(layout, self.model.em_options, weights=seen)

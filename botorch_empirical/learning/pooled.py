@@ -13,6 +13,7 @@ from gpytorch.means import Mean
 from torch import Tensor
 
 from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
+from botorch_empirical.draws import seeded
 from botorch_empirical.em.base import gram
 from botorch_empirical.em.checks import check_modules
 from botorch_empirical.em.options import check_count, check_number
@@ -86,7 +87,7 @@ def fit_pooled(
     match_lengthscales(tasks.X, kernel)
     kernel = scaled(kernel, match_units(tasks.X, tasks.y, mean, kernel), tasks.X)
 
-    generator = torch.Generator().manual_seed(seed)
+    generator = seeded(seed)
     subsets = draw_rows(tasks, subset_size, max_points, generator)
     rows, spread = subsets.real.sum(), outcome_unit(tasks)
     learned = learned_noise(0.1 * spread**2, spread**2, rows)

@@ -15,6 +15,7 @@ from gpytorch.kernels import MaternKernel
 from gpytorch.priors import NormalPrior
 from torch import Tensor, nn
 
+from botorch_empirical.draws import normal
 from botorch_empirical.em.base import matern
 from botorch_empirical.models.modules import EagerKernel
 from botorch_empirical.storage import storable
@@ -80,8 +81,7 @@ class Materns(EagerKernel):
         """An isotropic start, with hyperpriors that draw a fit back to it."""
         kernel = cls.isotropic(X)
         # At zero the directions have no gradient.
-        start = torch.randn(kernel.directions.shape, generator=generator, dtype=X.dtype)
-        kernel.directions.add_(0.1 * start.to(X))
+        kernel.directions.add_(0.1 * normal(kernel.directions.shape, generator, X))
         for name, centre, width in [
             ("log_variance", 0.0, 2.0),
             ("log_lengthscale", float(kernel.log_lengthscale[0, 0]), 1.0),

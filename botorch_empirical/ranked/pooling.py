@@ -16,6 +16,7 @@ from gpytorch.means import ZeroMean
 from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.draws import new_seed
 from botorch_empirical.em.search import Search, linear
 from botorch_empirical.em.subsets import Subsets, draw_rows
 from botorch_empirical.learning.parameters import log_hyperprior, variables_of
@@ -46,7 +47,7 @@ def within_tasks(scores: Tasks, generator: torch.Generator) -> Pooled:
         max_iter=30,
         max_points=ROWS_WITHIN,
         subset_size=SUBSET_SIZE,
-        seed=int(torch.randint(2**31, (), generator=generator)),
+        seed=new_seed(generator),
     )
     (learned,) = (m for m in fit.covar_module.modules() if isinstance(m, Materns))
     kernel = learned.with_variances(fit.covar_module(scores.X[:1], diag=True))

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 
 from botorch_empirical.data.datasets import Tasks
-from botorch_empirical.em.subsets import draw_rows, permutation, sample_tasks, thin_rows
+from botorch_empirical.draws import permutation
+from botorch_empirical.em.subsets import draw_rows, sample_tasks, thin_rows
 from botorch_empirical.ranked.calibration import Calibration, HeldOut, assess, calibrate
 from botorch_empirical.ranked.modes import ModeFinder
 from botorch_empirical.ranked.pooling import Pooled, across_tasks

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
 from botorch_empirical.data.history import History
+from botorch_empirical.draws import normal, seeded
 from botorch_empirical.em.container import EMPriorContainer
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import add_diagonal, cholesky
 from botorch_empirical.models.em_gp import prior_modules
-from botorch_empirical.selection.resampling import seeded
 from botorch_empirical.selection.sequential import (
     Forecasts,
     MomentsAt,
@@ -56,8 +56,7 @@ class EMCandidate:
         check_columns(X, self.prior.X_inducing.shape[1])
         mean, covariance = self.moments(X)(X)
         root = cholesky(add_diagonal(covariance, self.prior.likelihood_noise.to(X)))
-        normal = torch.randn(count, len(X), generator=seeded(seed), dtype=X.dtype)
-        return mean + normal.to(X) @ root.T
+        return mean + normal((count, len(X)), seeded(seed), X) @ root.T
 
     def spectrum(self) -> Tensor:
         if not self.prior.likelihood_noise > 0:

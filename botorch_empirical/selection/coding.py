@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from botorch_empirical.data.datasets import CHUNK_ELEMENTS
+from botorch_empirical.draws import seeded, shuffles
 from botorch_empirical.errors import InputError
-from botorch_empirical.selection.resampling import check_resamples, seeded, shuffles
+from botorch_empirical.selection.resampling import check_resamples
 
 Labels = Tensor | Sequence[Hashable]
 MAX_L2_ROWS = 20_000
@@ -63,8 +64,9 @@ def shuffled_reductions(
         # Rates see only inner products, and m coordinates keep those.
         rows = rows @ torch.linalg.qr(rows.detach().T).Q
         eps *= math.sqrt(m / d)
-    orders = torch.cat([torch.arange(m)[None], shuffles(permutations, m, seeded(seed))])
-    chunks = orders.to(Z.device).split(max(1, CHUNK_ELEMENTS // rows.numel()))
+    shuffled = shuffles(permutations, m, seeded(seed), Z)
+    orders = torch.cat([torch.arange(m, device=Z.device)[None], shuffled])
+    chunks = orders.split(max(1, CHUNK_ELEMENTS // rows.numel()))
     apart = rows.new_zeros(len(orders))
     for group in groups:
         rates = [_rate(_centred(rows[chunk[:, group]]), eps) for chunk in chunks]

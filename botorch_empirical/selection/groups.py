@@ -9,6 +9,7 @@ from gpytorch.kernels import MaternKernel, ScaleKernel
 from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks, pack
+from botorch_empirical.draws import normal, seeded
 from botorch_empirical.em.points import greedy_log_det
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import cholesky, diagonal, whiten
@@ -26,7 +27,7 @@ from botorch_empirical.selection.coding import (
     shuffled_reductions,
 )
 from botorch_empirical.selection.kernels import pretrain
-from botorch_empirical.selection.resampling import SmallestP, seeded
+from botorch_empirical.selection.resampling import SmallestP
 from botorch_empirical.selection.results import GroupTest, PriorSize
 
 PROBE_POINTS = 32
@@ -91,14 +92,14 @@ def task_vectors(tasks: Tasks, seed: int) -> Tensor:
     probes = greedy_log_det(tasks.X, prior.covar_module, PROBE_POINTS)
     candidate = EMCandidate(prior)
     moments, noise = candidate.moments(tasks.X), candidate.noise(tasks)
-    normal = torch.randn(len(tasks), len(probes), generator=seeded(seed)).to(probes)
-    Z = torch.empty_like(normal)
+    shocks = normal((len(tasks), len(probes)), seeded(seed), probes)
+    Z = torch.empty_like(shocks)
     for rows in tasks.batches(len(prior.X_inducing)):
         (b, n), task = rows.shape, tasks.task[rows[:, 0]]
         mean, K = moments(torch.cat([tasks.X[rows], probes.expand(b, -1, -1)], 1))
         diagonal(K)[:, :n] += noise[rows]
         L = cholesky(K)
         seen = whiten(L[:, :n, :n], (tasks.y[rows] - mean[:, :n])[..., None])
-        white = torch.cat([seen, normal[task, :, None]], 1)
+        white = torch.cat([seen, shocks[task, :, None]], 1)
         Z[task] = mean[:, n:] + (L[:, n:] @ white)[..., 0]
     return Z

@@ -12,6 +12,7 @@ from gpytorch.means import ConstantMean
 from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks, pack
+from botorch_empirical.draws import permutation, seeded
 from botorch_empirical.em.checks import check_modules
 from botorch_empirical.em.container import EMPriorContainer
 from botorch_empirical.em.points import distinct_rows, greedy_log_det
@@ -28,7 +29,6 @@ from botorch_empirical.selection.compare import (
     point_scores,
     rank,
 )
-from botorch_empirical.selection.resampling import seeded
 from botorch_empirical.selection.results import PriorComparison
 
 FOLDS = 3
@@ -107,7 +107,7 @@ def folds(tasks: Tasks, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
     generator, count = seeded(seed), min(FOLDS, len(tasks))
 
     def deal(n: int) -> Tensor:
-        return (torch.randperm(n, generator=generator) % count).to(tasks.X.device)
+        return permutation(n, generator, tasks.X) % count
 
     Z, index = distinct_rows(tasks.X)
     task_fold, input_fold = deal(len(tasks))[tasks.task], deal(len(Z))[index]

@@ -198,7 +198,7 @@ def quadratic_moments(
 def optimal_betas(d: Tensor, Q: Tensor, ridge: float, minimize: bool) -> Tensor:
     """The `b >= 0` with `d.b = 1` and extreme `b (2Q + ridge I) b`, over its sum."""
     tiny = torch.finfo(torch.float32).tiny
-    identity = torch.eye(len(d), dtype=d.dtype)
+    identity = torch.eye(len(d), dtype=d.dtype, device=d.device)
     if not (d > tiny).any():
         return identity[(d / Q.diagonal().clamp_min(tiny).sqrt()).argmax()]
     cost = 2 * Q + ridge * identity

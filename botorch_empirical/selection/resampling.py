@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from botorch_empirical.errors import InputError
 
@@ -22,16 +20,6 @@ def check_resamples(name: str, count: int, width: int = 1) -> None:
             f"For data of this size, {name} must be a whole number "
             f"from 1 to {most}, not {count}."
         )
-
-
-def seeded(seed: int) -> torch.Generator:
-    """A private CPU generator, so that a seed gives one result on every device."""
-    return torch.Generator().manual_seed(seed)
-
-
-def shuffles(count: int, n: int, generator: torch.Generator) -> Tensor:
-    """`count x n` random orders."""
-    return torch.stack([torch.randperm(n, generator=generator) for _ in range(count)])
 
 
 class SmallestP:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from botorch_empirical.draws import permutation, seeded, shuffles
 from botorch_empirical.selection.mkmmd import (
     DEFAULT_GAMMAS,
     MkMmdLoss,
@@ -17,7 +18,6 @@ from botorch_empirical.selection.pairwise import distance_tiles
 from botorch_empirical.selection.resampling import (
     SmallestP,
     check_resamples,
-    seeded,
 )
 from botorch_empirical.selection.results import TwoSampleTest
 
@@ -59,7 +59,7 @@ def mmd_test(
 
 
 def _split(rows: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    rows = rows[torch.randperm(len(rows), generator=generator)]
+    rows = rows[permutation(len(rows), generator, rows)]
     cut = min(len(rows) // 2, MAX_FITTING_ROWS)
     return rows[:cut], rows[cut:]
 
@@ -70,8 +70,8 @@ def _permuted_statistics(
     """The biased MMD, less a constant, of the true division and of `count` others."""
     X, Y, bandwidths = loss.prepare(X, Y)
     n, m = len(X), len(Y)
-    orders = (torch.randperm(n + m, generator=generator) for _ in range(count))
-    in_X = torch.stack([torch.arange(n + m) < n, *(order < n for order in orders)], 1)
+    true = torch.arange(n + m, device=X.device)
+    in_X = torch.cat([true[None] < n, shuffles(count, n + m, generator, X) < n]).T
     signs = in_X.to(X).mul_(1 / n + 1 / m).sub_(1 / m)
     betas = loss.betas.tolist()
     statistics = X.new_zeros(count + 1)

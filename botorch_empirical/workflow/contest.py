@@ -13,7 +13,8 @@ from botorch_empirical.curves.family import CurveFamily
 from botorch_empirical.curves.fit import fit_curves
 from botorch_empirical.curves.table import by_step
 from botorch_empirical.data.datasets import Tasks
-from botorch_empirical.em.subsets import permutation, sample_tasks, thin_rows
+from botorch_empirical.draws import permutation
+from botorch_empirical.em.subsets import sample_tasks, thin_rows
 from botorch_empirical.ranked.family import RankedFamily
 from botorch_empirical.ranked.fit import fit_ranked
 

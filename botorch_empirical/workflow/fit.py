@@ -14,6 +14,7 @@ from tqdm import tqdm
 from botorch_empirical.curves.fit import fit_curves
 from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
 from botorch_empirical.data.history import History
+from botorch_empirical.draws import seeded
 from botorch_empirical.errors import InputError
 from botorch_empirical.ranked.fit import fit_ranked
 from botorch_empirical.workflow.checks import checked_bounds
@@ -95,7 +96,7 @@ def _extent(seen: Tensor, bounds: Tensor) -> Tensor:
 def _fit_family(
     tasks: Tasks, maximize: bool, seed: int, tick: Callable[[], object]
 ) -> Family:
-    generator = torch.Generator().manual_seed(seed)
+    generator = seeded(seed)
     outputs = range(tasks.Y.shape[1])
     if tasks.X.shape[1] == 1:
         trials = (one_output(tasks, j) for j in outputs)

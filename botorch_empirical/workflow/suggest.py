@@ -10,6 +10,7 @@ from botorch.acquisition import AcquisitionFunction
 from botorch.generation.gen import gen_candidates_scipy
 from torch import Tensor
 
+from botorch_empirical.draws import new_seed, seeded
 from botorch_empirical.em.options import check_count
 from botorch_empirical.em.points import places
 from botorch_empirical.errors import InputError
@@ -79,7 +80,7 @@ def suggest(
         for name, points in (("train_X", train_X), ("pending", pending))
     )
     pool = None if candidates is None else checked_points("candidates", candidates, box)
-    generator = torch.Generator().manual_seed(seed + len(tried))
+    generator = seeded(seed + len(tried))
     for _ in range(q):
         acquisition = prior.acquisition(train_X, train_Y, waiting, train_Yvar)
         taken = torch.cat([tried, waiting])
@@ -138,7 +139,7 @@ def _best_in_box(
 ) -> Tensor:
     """L-BFGS from the best of many points, spread out or close to the tried ones."""
     scaled, d = _InUnitCube(acquisition, box), box.shape[1]
-    seed = int(torch.randint(2**31, (), generator=generator))
+    seed = new_seed(generator)
     sobol = torch.quasirandom.SobolEngine(d, scramble=True, seed=seed)
     starts = sobol.draw(RAW_SAMPLES, dtype=box.dtype).to(box)
     near = ((taken - box[0]) / (box[1] - box[0])).nan_to_num()
