@@ -24,6 +24,7 @@ from botorch_empirical.models.basis import (
     TrainableBasis,
     frozen_copy,
 )
+from botorch_empirical.models.folded import Folded, fold
 from botorch_empirical.models.gp import PriorGP, noise_near
 from botorch_empirical.models.modules import EmpiricalKernel, EmpiricalMean
 
@@ -48,6 +49,8 @@ class EMEmpiricalGaussianProcess(PriorGP):
         outcome_transform: Maps outcomes to the units of the history.
         em_options: Further arguments of `pretrain_em_prior`, with `datasets`.
     """
+
+    _folded: Folded | None = None
 
     def __init__(
         self,
@@ -156,6 +159,24 @@ class EMEmpiricalGaussianProcess(PriorGP):
         self.mean_module.weights = mu.to(basis.points, copy=True)
         self.covar_module.covariance = Sigma.to(basis.points, copy=True)
         self._clear_cache()
+
+    def _predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Acquisition functions ask for many t-batches, which repay a folding."""
+        kernel = self.covar_module
+        if (
+            x.ndim > 2
+            and type(kernel.basis) is Basis
+            and kernel.additive is None
+            and (solved := self._solved()) is self.prediction_strategy
+            and solved.innovations.ndim == 2
+        ):
+            if self._folded is None or self._folded.source is not solved:
+                self._folded = fold(
+                    self.mean_module, kernel, solved, self._train_noise()
+                )
+            if self._folded.sound:
+                return self._folded.predict(x)
+        return super()._predict(x)
 
 
 def prior_modules(

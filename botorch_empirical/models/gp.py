@@ -42,7 +42,7 @@ from botorch_empirical.models.modules import (
 )
 
 
-class _Solved(NamedTuple):
+class Solution(NamedTuple):
     """What all predictions share. L L^T is the covariance of the observations."""
 
     train: Embedding
@@ -67,7 +67,9 @@ class PriorGP(SingleTaskGP):
         outcome_transform: May be nonlinear. There is none by default.
     """
 
-    prediction_strategy: Any  # holds `_Solved`, because GPyTorch knows when to clear it
+    prediction_strategy: (
+        Any  # holds `Solution`, because GPyTorch knows when to clear it
+    )
     set_train_data: Callable[..., None]
     _clear_cache: Callable[[], None]
     _check = staticmethod(check_observations)
@@ -103,16 +105,17 @@ class PriorGP(SingleTaskGP):
     def __call__(self, *inputs: Tensor, **kwargs: Any) -> MultivariateNormal:
         if self.training or settings.prior_mode.on():
             return super().__call__(*inputs, **kwargs)
+        mean, covariance = self._predict(inputs[0])
+        return MultivariateNormal(mean, DenseLinearOperator(covariance))
+
+    def _predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
         solved = self._solved()
-        mean, test = self._embed(inputs[0])
+        mean, test = self._embed(x)
         gain = product(self._between(test, solved.train), solved.inverse_factor.mT)
         mean = mean + product(gain, solved.innovations).squeeze(-1)
         covariance = self._between(test, test) - gain @ gain.mT
         batch = torch.broadcast_shapes(mean.shape[:-1], covariance.shape[:-2])
-        return MultivariateNormal(
-            mean.expand(*batch, -1),
-            DenseLinearOperator(covariance.expand(*batch, -1, -1)),
-        )
+        return mean.expand(*batch, -1), covariance.expand(*batch, -1, -1)
 
     def posterior(self, X: Tensor, *args: Any, **kwargs: Any) -> Any:
         """The posterior at `batch x q x d` inputs, with `SingleTaskGP`'s options."""
@@ -152,7 +155,7 @@ class PriorGP(SingleTaskGP):
         identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
         inverse = whiten(factor, identity)
         residuals = (self.train_targets - mean).unsqueeze(-1)
-        return _Solved(train, inverse, product(inverse, residuals))
+        return Solution(train, inverse, product(inverse, residuals))
 
     def _train_noise(self) -> Tensor:
         noise = self.likelihood.noise

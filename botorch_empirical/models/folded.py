@@ -1,0 +1,74 @@
+"""The posterior under an EM prior, with all its solves folded into one matrix."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
+from torch import Tensor
+from torch.nn.functional import pad
+
+from botorch_empirical.em.base import gram, variances
+from botorch_empirical.gaussian import add_diagonal
+from botorch_empirical.gaussian.dense import BLOCK
+from botorch_empirical.models.basis import dense_kernel
+from botorch_empirical.models.gp import Solution
+from botorch_empirical.models.modules import EmpiricalKernel, EmpiricalMean
+
+ROUNDING = 1e-7  # the most error in a variance, as a share of the least noise
+
+
+@dataclass(frozen=True, eq=False)
+class Folded:
+    """mean(x) = m(x) + k(x, S) w and cov(x, x') = k(x, x') + k(x, S) A k(S, x').
+
+    S holds the reference points and the observed inputs.
+    """
+
+    source: Solution
+    sound: bool  # False where rounding would spoil the variances
+    mean: Mean
+    kernel: Kernel
+    points: Tensor  # S
+    weights: Tensor  # w
+    half: Tensor  # T, lower triangular, with T + T^T = A
+
+    def predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and covariance at `batch x q x d` inputs."""
+        flat, shape = x.flatten(end_dim=-2), x.shape[:-1]
+        cross = gram(self.kernel, flat, self.points)
+        if len(flat) < BLOCK:
+            left = cross @ self.half
+        else:  # the zeros are worth skipping
+            starts = range(0, len(self.half), BLOCK)
+            parts = [cross[:, i:] @ self.half[i:, i : i + BLOCK] for i in starts]
+            left = torch.cat(parts, -1)
+        half = left.unflatten(0, shape) @ cross.unflatten(0, shape).mT
+        mean = self.mean(flat).addmv(cross, self.weights).view(shape)
+        return mean, dense_kernel(self.kernel, x, x) + half + half.mT
+
+
+@torch.no_grad()
+def fold(
+    mean: EmpiricalMean, kernel: EmpiricalKernel, solved: Solution, noise: Tensor
+) -> Folded:
+    """Fold a solution for `n x d` observed inputs with `n` noise variances."""
+    basis, (train, inverse, innovations), n = kernel.basis, solved, len(noise)
+    assert mean.base is not None
+
+    def unwhiten(values: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(basis.factor.T, values, upper=True)
+
+    gain = torch.cat([inverse @ unwhiten(train.left.T).T, inverse], -1)
+    w = pad(unwhiten(mean.weights[:, None])[:, 0], (0, n)) + innovations[:, 0] @ gain
+    excess = unwhiten(unwhiten(add_diagonal(kernel.whitened_covariance(), -1)).T)
+    A = pad(excess, (0, n, 0, n)).addmm_(gain.T, gain, alpha=-1)
+
+    points = torch.cat([basis.points, train.x])
+    largest = variances(basis.kernel, points).max()
+    error = torch.finfo(A.dtype).eps * A.norm() * largest**2
+    sound = bool((error < ROUNDING * torch.cat([noise, largest[None]])).all())
+    A.diagonal().div_(2)
+    return Folded(solved, sound, mean.base, basis.kernel, points, w, A.tril_())
