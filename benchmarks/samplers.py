@@ -1,12 +1,13 @@
 """Optuna's samplers beside ours, on tuning tasks that none of them has seen.
 
-    python -m benchmarks.samplers [--suite mlp|lcbench] [--tasks N] [--seeds N]
+    python -m benchmarks.samplers [--suite SUITE] [--tasks N] [--seeds N]
     python -m benchmarks.samplers --scaling
 
 `mlp` trains the networks of `make_example_history` for real. A task's history is one
 random study of 50 trials on each task that derives from another data set. `lcbench`
 replaces training by a gradient-boosted fit to each task's 2000 recorded runs, and the
-history is one such study on each other task.
+history is 50 recorded runs of each other task. In `lcbench-fitted` the history has the
+same settings, but its values come from the fits, as the target's do.
 
 Regret is 0 at the best value that any run found and 1 at the median random trial.
 """
@@ -84,12 +85,17 @@ def mlp_problems(seed: int, data: str | None) -> Iterator[Problem]:
         yield Problem(mlp.SPACE, partial(mlp.held_out_loss, X, y), median, past)
 
 
-def lcbench_problems(seed: int, data: str | None) -> Iterator[Problem]:
+def lcbench_problems(
+    seed: int, data: str | None, fitted: bool = False
+) -> Iterator[Problem]:
     space = SearchSpace([Float(name, 0, 1) for name in LCBENCH_INPUTS])
     random, tasks, studies = np.random.default_rng(seed), lcbench_tasks(data), []
-    for task in tasks:
+    for i, task in enumerate(tasks):
         X, y = task.sample(PAST_TRIALS, random)
-        studies.append(recorded_study(space, pd.DataFrame(X, columns=space.names), -y))
+        losses = _surrogate(i, data).predict(X) if fitted else -y
+        studies.append(
+            recorded_study(space, pd.DataFrame(X, columns=space.names), losses)
+        )
     for i, task in enumerate(tasks):
         loss = partial(_predict, _surrogate(i, data))
         yield Problem(space, loss, np.median(-task.y), studies[:i] + studies[i + 1 :])
@@ -179,7 +185,11 @@ def print_scaling() -> None:
 
 
 def main() -> None:
-    suites = {"mlp": mlp_problems, "lcbench": lcbench_problems}
+    suites = {
+        "mlp": mlp_problems,
+        "lcbench": lcbench_problems,
+        "lcbench-fitted": partial(lcbench_problems, fitted=True),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=suites, default="mlp")
     parser.add_argument("--tasks", type=int, default=5)

@@ -11,10 +11,11 @@ from torch.testing import assert_close
 from botorch_empirical import InputError, kl_divergence_mvn
 from botorch_empirical.gaussian import (
     cholesky,
-    expected_log_density,
+    expected_deviance,
+    inverse,
+    inverse_factor,
     log_density,
     panels,
-    precision,
     symmetric_product,
 )
 
@@ -109,7 +110,7 @@ def test_kl_does_not_depend_on_units():
 
 @pytest.mark.parametrize("block", [2, 128])
 def test_gradients(block, monkeypatch):
-    monkeypatch.setattr(panels, "BLOCK", block)
+    monkeypatch.setattr(panels, "MAX_WIDTH", block)
     leaves = [
         x.requires_grad_()
         for x in (normal(2, 3), normal(3, 6), normal(3), normal(3, 6))
@@ -155,22 +156,47 @@ def test_symmetric_product():
     assert_close(symmetric_product(A, A.T), A @ A.T)
 
 
-def test_expected_log_density_and_its_gradient_match_the_formula():
+def test_expected_deviance_and_its_gradient_match_the_formula():
     mean, A, root = (
         normal(4).requires_grad_(),
         normal(4, 8).requires_grad_(),
         normal(4, 2),
     )
-    found = expected_log_density(mean, root, A @ A.T)
-    expected = MultivariateNormal(0 * mean, A @ A.T).log_prob(mean)
-    expected = expected - (root * torch.linalg.solve(A @ A.T, root)).sum() / 2
+    S, second_moment = A @ A.T, mean.outer(mean) + root @ root.T
+    found = expected_deviance(mean, root, A @ A.T)
+    expected = torch.linalg.solve(S, second_moment).trace(), S.logdet()
     assert_close(found, expected)
-    assert_close(*(torch.autograd.grad(x, [mean, A]) for x in (found, expected)))
+    assert_close(
+        *(torch.autograd.grad(a + 3 * b, [mean, A]) for a, b in (found, expected))
+    )
 
 
-def test_precision():
-    S = covariance(3)
-    assert_close(precision(cholesky(S)), S.inverse())
+@given(st.integers(1, 300), st.sampled_from([(), (1,), (3,), (2, 2)]))
+def test_inverse_and_its_gradient_match_torch(n, batch):
+    A = normal(*batch, n, 2 * n).requires_grad_()
+    found, expected = inverse(A @ A.mT), ((A @ A.mT).inverse(), (A @ A.mT).logdet())
+    assert_close(found, expected)
+    assert_close(
+        *(torch.autograd.grad(a.sum() + b.sum(), A) for a, b in (found, expected))
+    )
+
+
+@pytest.mark.parametrize("noise", [1e-4, 1e-8, 1e-10, 0.0])
+def test_inverse_factor_is_as_accurate_as_a_solve(noise):
+    x = normal(3, 260, 1)
+    S = (-(x - x.mT).square() / 8).exp() + noise * torch.eye(260, dtype=x.dtype)
+    L = cholesky(S)
+    assert (inverse_factor(S) @ L - torch.eye(260)).abs().max() < 1e-12 / (
+        noise or 1e-9
+    )
+
+
+def test_log_density_of_large_batches_and_its_gradient_match_torch():
+    r, A = normal(2, 150).requires_grad_(), normal(2, 150, 300).requires_grad_()
+    found, weights = log_density(r, A @ A.mT), normal(2)
+    expected = MultivariateNormal(0 * r, A @ A.mT).log_prob(r)
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(x @ weights, [r, A]) for x in (found, expected)))
 
 
 @given(st.integers(1, 300), st.integers(1, 3))

@@ -13,6 +13,7 @@ from torch import Tensor
 from botorch_empirical.errors import InputError
 
 CHUNK_ELEMENTS = 2**22  # the most entries that one batch of task matrices may hold
+SMALL_ELEMENTS = 2**14
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -125,10 +126,10 @@ def pack(
     if Y.shape[1] > 1 and not several_outputs:
         raise InputError(f"Y must have one column here, but it has {Y.shape[1]}.")
     tasks = Tasks(X, Y, None, torch.from_numpy(sizes).to(X.device))
-    _refuse(tasks, ~X.isfinite(), "X is NaN or infinite")
-    missing = Y.isnan()
-    unusable = Y.isinf() | missing.all(-1, keepdim=True)
-    _refuse(tasks, unusable, "Y is NaN or infinite")
+    if not (X.sum() + Y.sum()).isfinite():  # one pass clears most histories
+        _refuse(tasks, ~X.isfinite(), "X is NaN or infinite")
+        unusable = Y.isinf() | Y.isnan().all(-1, keepdim=True)
+        _refuse(tasks, unusable, "Y is NaN or infinite")
 
     known = [data.Yvar for data in listed if data.Yvar is not None]
     if not known:
@@ -137,7 +138,7 @@ def pack(
     given = given[tasks.task]
     Yvar = torch.full_like(Y, torch.nan)
     Yvar[given] = torch.cat(known).detach().double()
-    unusable = given[:, None] & ~missing & ~(Yvar.isfinite() & (Yvar >= 0))
+    unusable = given[:, None] & ~Y.isnan() & ~(Yvar.isfinite() & (Yvar >= 0))
     _refuse(tasks, unusable, "Yvar is negative, NaN or infinite")
     return Tasks(X, Y, Yvar, tasks.sizes)
 
@@ -156,11 +157,19 @@ def _joined(datasets: list[ExperimentDataset]) -> tuple[Tensor, Tensor, np.ndarr
     if not sizes.all():
         raise InputError(f"Task {sizes.argmin()} has no rows. Leave it out.")
     try:
-        X, Y = (torch.cat(parts).detach().double() for parts in (inputs, outcomes))
+        X, Y = (_stacked(parts, int(sizes.sum())) for parts in (inputs, outcomes))
     except RuntimeError:
         _refuse_other_columns(datasets)
         raise
     return X, Y, sizes
+
+
+def _stacked(parts: list[Tensor], rows: int) -> Tensor:
+    """`cat`, which copies small tensors several times faster if its result is small."""
+    step = SMALL_ELEMENTS * len(parts) // (rows * parts[0].shape[1])
+    if step > 8:
+        parts = [torch.cat(parts[i : i + step]) for i in range(0, len(parts), step)]
+    return torch.cat(parts).detach().double()
 
 
 def _refuse_other_columns(datasets: list[ExperimentDataset]) -> None:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -32,14 +35,36 @@ def gram(kernel: Kernel, X1: Tensor, X2: Tensor | None = None) -> Tensor:
     A scaled or plain Matern 5/2 or RBF kernel takes a third of GPyTorch's passes
     over the matrix, and has no second derivatives. Others go through GPyTorch.
     """
-    inner = _stationary_part(kernel, X1)
+    return gram_against(kernel, X1 if X2 is None else X2)(X1)
+
+
+def gram_against(kernel: Kernel, Z: Tensor) -> Callable[[Tensor], Tensor]:
+    """`k(., Z)` at the kernel's present parameters, with the work on Z done once."""
+    inner = _stationary_part(kernel, Z)
     if inner is None:
-        return kernel(X1, X2).to_dense()
-    factor, centre = inner.lengthscale.reciprocal(), X1.detach().mean(-2, keepdim=True)
-    A = (X1 - centre) * factor
-    B = A if X2 is None else (X2 - centre) * factor
-    scale = A.new_ones(()) if inner is kernel else kernel.outputscale
-    return _Stationary.apply(A, B, scale, type(inner) is MaternKernel)
+        return partial(_through_gpytorch, kernel, Z)
+    factor, centre = inner.lengthscale.reciprocal(), Z.detach().mean(-2, keepdim=True)
+    scale = Z.new_ones(()) if inner is kernel else kernel.outputscale
+    is_matern = type(inner) is MaternKernel
+    return _Scaled(Z, (Z - centre) * factor, centre, factor, scale, is_matern)
+
+
+def _through_gpytorch(kernel: Kernel, Z: Tensor, X: Tensor) -> Tensor:
+    return kernel(X, None if X is Z else Z).to_dense()
+
+
+@dataclass(frozen=True, eq=False)
+class _Scaled:
+    Z: Tensor
+    B: Tensor  # Z at a lengthscale of 1, centred so that distances keep their digits
+    centre: Tensor
+    factor: Tensor
+    scale: Tensor
+    is_matern: bool
+
+    def __call__(self, X: Tensor) -> Tensor:
+        A = self.B if X is self.Z else (X - self.centre) * self.factor
+        return _Stationary.apply(A, self.B, self.scale, self.is_matern)
 
 
 def variances(kernel: Kernel, X: Tensor) -> Tensor:

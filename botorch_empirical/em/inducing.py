@@ -29,17 +29,16 @@ from botorch_empirical.em.statistics import (
     posterior_sums,
 )
 from botorch_empirical.gaussian import (
-    cholesky,
     diagonal,
     factor_panels,
     interpolation_root,
+    inverse,
+    inverse_factor,
     log_det,
     pivots,
-    precision,
     symmetric_product,
     whiten,
     whiten_covariance,
-    whitener,
 )
 
 MAX_EXACT_ROWS = 2048  # the R of a longer task is taken to be block-diagonal
@@ -57,15 +56,15 @@ class Short(NamedTuple):
     log_det: Tensor  # of R
 
     def solve(self, v: Moments) -> tuple[Tensor, Tensor, Distances]:
-        """The factor of S, the whitened residual, and the distances."""
+        """The inverse factor of S, the whitened residual, and the distances."""
         S = self.A @ v.Sigma @ self.A.mT
         diagonal(S).add_(1)
-        L = cholesky(S)
-        white = whiten(L, self.r - self.A @ v.mu[:, None])
+        W = inverse_factor(S)
+        white = W @ (self.r - self.A @ v.mu[:, None])
         return (
-            L,
+            W,
             white,
-            Distances(white.square().sum((1, 2)), log_det(L) + self.log_det),
+            Distances(white.square().sum((1, 2)), self.log_det - log_det(W)),
         )
 
 
@@ -81,12 +80,12 @@ class Long(NamedTuple):
     def solve(
         self, mu: Tensor, prior_precision: Tensor, prior_log_det: Tensor
     ) -> tuple[Tensor, Tensor, Distances]:
-        """The factor of the posterior precision, the whitened pull, the distances."""
-        L = cholesky(self.AA + prior_precision)
+        """A root of the posterior covariance, the whitened pull, the distances."""
+        W = inverse_factor(self.AA + prior_precision)
         pull = self.Ar - self.AA @ mu
-        white = whiten(L, pull[..., None])
+        white = W @ pull[..., None]
         squares = self.rr - (self.Ar + pull) @ mu - white.square().sum((1, 2))
-        return L, white, Distances(squares, log_det(L) + prior_log_det + self.log_det)
+        return W, white, Distances(squares, prior_log_det + self.log_det - log_det(W))
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,20 +106,20 @@ class InducingLayout(Layout):
         P, scatter = torch.zeros_like(v.Sigma), torch.zeros_like(v.Sigma)
         deviance = a.new_zeros(())
         counted = bool(weights.count.any())  # if not, the costly covariances are spared
-        for batch, L, white, distances in self._solved(v):
+        for batch, W, white, distances in self._solved(v):
             these = weights.of(batch.task)
             count, pull = these.count, these.pull
-            solved = torch.linalg.solve_triangular(L.mT, white, upper=True)[..., 0]
+            solved = (white.mT @ W)[:, 0]
             if isinstance(batch, Short):
                 alpha = (solved[:, None] @ batch.A)[:, 0]
                 a, P = a + pull @ alpha, P.addmm(alpha.T * pull, alpha)
                 if counted:
-                    P = P - _weighted_square(whiten(L, batch.A), count)
+                    P = P - _weighted_square(W @ batch.A, count)
             else:
                 shift = shift + pull @ solved
                 scatter = scatter.addmm(solved.T * pull, solved)
                 if counted:
-                    scatter = scatter + _weighted_square(whitener(L), count)
+                    scatter = scatter + _weighted_covariance(W, count)
             deviance += these.deviance(distances)
         short = weights.count[self.sizes <= self._short]
         if len(short):
@@ -147,9 +146,7 @@ class InducingLayout(Layout):
             if isinstance(batch, Short):
                 yield batch, *batch.solve(v)
                 continue
-            if prior is None:
-                L = cholesky(v.Sigma)
-                prior = precision(L), log_det(L)
+            prior = prior or inverse(v.Sigma)
             yield batch, *batch.solve(v.mu, *prior)
 
     def _reduced(self) -> Iterator[Short | Long]:
@@ -230,9 +227,16 @@ class InducingLayout(Layout):
 
 def _weighted_square(root: Tensor, weights: Tensor) -> Tensor:
     """`sum_i weights_i root_i^T root_i`, for `b x n x M` roots."""
-    rows = root.flatten(0, 1)
-    weighted = rows * weights.repeat_interleave(root.shape[1])[:, None]
-    return symmetric_product(weighted.T, rows)
+    rows = (root * weights.sqrt()[:, None, None]).flatten(0, 1)
+    return symmetric_product(rows.T, rows)
+
+
+def _weighted_covariance(W: Tensor, weights: Tensor) -> Tensor:
+    """The same for lower triangular roots, whose top right quarter is skipped."""
+    h = W.shape[-1] // 2
+    total = _weighted_square(W[:, h:], weights)
+    total[:h, :h] += _weighted_square(W[:, :h, :h], weights)
+    return total
 
 
 def inducing_layout(

@@ -23,8 +23,7 @@ from botorch_empirical.gaussian import (
     add_diagonal,
     cholesky,
     diagonal,
-    log_det,
-    precision,
+    inverse,
     whiten,
 )
 
@@ -135,15 +134,15 @@ class GridLayout(PrefixLayout):
         return torch.linalg.eigh(self.base.Sigma.T)
 
     def expect(self, moments: Moments, weights: Weights) -> Statistics:
-        s, L = self.noise, self._factor(moments.Sigma)
-        inverse = precision(L)
+        s = self.noise
+        precision, log_det = inverse(add_diagonal(moments.Sigma, s))
         residual = self.Y - moments.mu
-        alpha = residual @ inverse
+        alpha = residual @ precision
         d = residual - s * alpha
         count = weights.count.sum()
-        scatter = ((d.T * weights.pull) @ d).addcmul_(inverse, -count * s**2)
+        scatter = ((d.T * weights.pull) @ d).addcmul_(precision, -count * s**2)
         diagonal(scatter).add_(count * s)
-        deviance = weights.deviance(Distances((alpha * residual).sum(-1), log_det(L)))
+        deviance = weights.deviance(Distances((alpha * residual).sum(-1), log_det))
         return Statistics(weights.pull @ d, scatter, deviance)
 
     def _factor(self, Sigma: Tensor) -> Tensor:

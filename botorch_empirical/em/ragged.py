@@ -19,7 +19,7 @@ from botorch_empirical.em.statistics import (
     in_task_order,
     posterior_sums,
 )
-from botorch_empirical.gaussian import cholesky, diagonal, log_det, precision, whiten
+from botorch_empirical.gaussian import cholesky, diagonal, inverse, log_det, whiten
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,11 @@ class RaggedLayout(Layout):
     def distances(self, moments: Moments) -> Distances:
         parts = []
         for batch in self.batches:
-            L = self._factor(batch, moments.Sigma.take(batch.pairs(len(self.Z))))
+            L = cholesky(
+                self._noisy(batch, moments.Sigma.take(batch.pairs(len(self.Z))))
+            )
             white = whiten(L, (batch.y - moments.mu[batch.index][:, None]).mT)
-            parts.append(_distances(white.square().sum(-2), L))
+            parts.append(_distances(white.square().sum(-2), log_det(L)))
         return in_task_order([batch.task for batch in self.batches], parts)
 
     def expect(self, moments: Moments, weights: Weights) -> Statistics:
@@ -53,23 +55,24 @@ class RaggedLayout(Layout):
         a, P, deviance = mu.new_zeros(M), mu.new_zeros(M * M), mu.new_zeros(())
         for batch in self.batches:
             pairs = batch.pairs(M)
-            L = self._factor(batch, Sigma.take(pairs))
-            inverse = precision(L)
+            precision, log_det_S = inverse(self._noisy(batch, Sigma.take(pairs)))
             residual = batch.y - mu[batch.index][:, None]
-            alpha = residual @ inverse
+            alpha = residual @ precision
             these = weights.of(batch.task)
             pulled = these.pull[..., None] * alpha
             count = these.count.sum(-1)[:, None, None]
-            score = (inverse * -count).baddbmm_(pulled.mT, alpha)
+            score = (precision * -count).baddbmm_(pulled.mT, alpha)
             a.scatter_add_(0, batch.index.flatten(), pulled.sum(1).flatten())
             P.scatter_add_(0, pairs.flatten(), score.flatten())
-            deviance += these.deviance(_distances((alpha * residual).sum(-1), L))
+            deviance += these.deviance(
+                _distances((alpha * residual).sum(-1), log_det_S)
+            )
         shift, scatter = posterior_sums(Sigma, a, P.view(M, M), weights.count.sum())
         return Statistics(shift, scatter, deviance)
 
-    def _factor(self, batch: Batch, S: Tensor) -> Tensor:
+    def _noisy(self, batch: Batch, S: Tensor) -> Tensor:
         diagonal(S).add_(row_noise(batch.Yvar, self.noise))
-        return cholesky(S)
+        return S
 
 
 def row_noise(Yvar: Tensor | None, noise: Tensor | float) -> Tensor | float:
@@ -106,5 +109,5 @@ def _groups(keys: Tensor) -> Iterator[Tensor]:
         yield order[repeats == t].view(-1, t)
 
 
-def _distances(mahalanobis: Tensor, L: Tensor) -> Distances:
-    return Distances(mahalanobis, log_det(L)[:, None].expand_as(mahalanobis))
+def _distances(mahalanobis: Tensor, log_det: Tensor) -> Distances:
+    return Distances(mahalanobis, log_det[:, None].expand_as(mahalanobis))

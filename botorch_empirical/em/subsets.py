@@ -15,7 +15,7 @@ from botorch_empirical.em.points import row_keys
 from botorch_empirical.em.ragged import row_noise
 from botorch_empirical.gaussian import LOG_2PI, add_diagonal, log_density
 
-BATCH_ELEMENTS = 2**19
+BATCH_ELEMENTS = 2**20
 
 
 class Subsets(NamedTuple):

@@ -7,7 +7,6 @@ from botorch_empirical.gaussian.dense import (
     interpolation_root,
     leading_modes,
     log_det,
-    precision,
     symmetric_product,
     try_cholesky,
     whiten,
@@ -16,10 +15,11 @@ from botorch_empirical.gaussian.dense import (
 )
 from botorch_empirical.gaussian.density import (
     LOG_2PI,
-    expected_log_density,
+    expected_deviance,
     log_density,
 )
 from botorch_empirical.gaussian.divergence import kl_divergence_mvn
+from botorch_empirical.gaussian.inverses import inverse, inverse_factor
 from botorch_empirical.gaussian.panels import factor_panels, pivots
 
 __all__ = [
@@ -27,15 +27,16 @@ __all__ = [
     "add_diagonal",
     "cholesky",
     "diagonal",
-    "expected_log_density",
+    "expected_deviance",
     "factor_panels",
     "interpolation_root",
+    "inverse",
+    "inverse_factor",
     "kl_divergence_mvn",
     "leading_modes",
     "log_density",
     "log_det",
     "pivots",
-    "precision",
     "symmetric_product",
     "try_cholesky",
     "whiten",

@@ -80,12 +80,6 @@ def whitener(L: Tensor) -> Tensor:
     return whiten(L, torch.eye(L.shape[-1], dtype=L.dtype, device=L.device))
 
 
-def precision(L: Tensor) -> Tensor:
-    """`(L L^T)^-1`. Unlike LAPACK's routine for it, these two use every core."""
-    W = whitener(L)
-    return symmetric_product(W.mT, W)
-
-
 def log_det(L: Tensor) -> Tensor:
     """`log det(L L^T)`."""
     return 2 * diagonal(L).log().sum(-1)

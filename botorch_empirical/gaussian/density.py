@@ -17,6 +17,7 @@ from botorch_empirical.gaussian.dense import (
     symmetric_product,
     whiten,
 )
+from botorch_empirical.gaussian.inverses import inverse_factor, precision
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -27,33 +28,64 @@ def log_density(residual: Tensor, covariance: Tensor) -> Tensor:
     The gradient is in closed form, which is several times cheaper than
     differentiating the factorisation. There are no second derivatives.
     """
-    return _LogDensity.apply(residual, covariance, None)
+    if covariance.requires_grad:
+        return _LogDensity.apply(residual, covariance)
+    L = cholesky(covariance)
+    return _density(whiten(L, residual[..., None]), log_det(L))
 
 
-def expected_log_density(mean: Tensor, root: Tensor, covariance: Tensor) -> Tensor:
-    """The mean of `log_density` over residuals from `N(mean, root root^T)`.
+def expected_deviance(mean: Tensor, root: Tensor, S: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean of `r^T S^-1 r` over r from `N(mean, root root^T)`, and `log det S`.
 
-    The root is taken as a constant.
+    There is no batch, and the root is taken as a constant.
     """
-    return _LogDensity.apply(mean, covariance, root)
+    return _ExpectedDeviance.apply(mean, root, S)
+
+
+def _density(white: Tensor, log_det: Tensor) -> Tensor:
+    return -0.5 * (white.square().sum((-2, -1)) + log_det + white.shape[-2] * LOG_2PI)
 
 
 class _LogDensity(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, residual: Tensor, covariance: Tensor, root: Tensor | None
-    ) -> Tensor:
-        L, columns = cholesky(covariance), residual[..., None]
-        white = whiten(L, columns if root is None else torch.cat([columns, root], -1))
-        ctx.save_for_backward(L, white)
-        distance = torch.linalg.vector_norm(white, dim=(-2, -1)).square()
-        return -0.5 * (distance + log_det(L) + L.shape[-1] * LOG_2PI)
+    def forward(ctx: Any, residual: Tensor, covariance: Tensor) -> Tensor:
+        W = inverse_factor(covariance)
+        white = W @ residual[..., None]
+        ctx.save_for_backward(W, white)
+        return _density(white, -log_det(W))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        W, white = ctx.saved_tensors
+        alpha, grad = white.mT @ W, grad[..., None, None]
+        excess = precision(W).addcmul(alpha.mT, alpha, value=-1)
+        return -(grad * alpha)[..., 0, :], excess.mul_(grad / -2)
+
+
+class _ExpectedDeviance(torch.autograd.Function):
+    """It solves, as an inverse would round too much for a kernel without noise."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, mean: Tensor, root: Tensor, S: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        L = cholesky(S)
+        white = whiten(L, torch.cat([mean[None], root.T]).T)
+        ctx.save_for_backward(L, white)
+        return torch.linalg.vector_norm(white).square(), log_det(L)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(
+        ctx: Any, of_distance: Tensor, of_log_det: Tensor
+    ) -> tuple[Tensor, None, Tensor]:
         L, white = ctx.saved_tensors
-        solve, grad = partial(solve_triangular, L.mT, upper=True), grad[..., None]
-        excess = symmetric_product(white, white.mT).mul_(grad[..., None] / 2)
-        diagonal(excess).sub_(grad / 2)
-        return -grad * solve(white[..., :1])[..., 0], solve(solve(excess).mT), None
+        solve = partial(solve_triangular, L.T, upper=True)
+        excess = symmetric_product(white, white.T).mul_(-of_distance)
+        diagonal(excess).add_(of_log_det)
+        return (
+            2 * of_distance * solve(white[:, :1])[:, 0],
+            None,
+            solve(solve(excess.T).T),
+        )

@@ -5,13 +5,16 @@ Its work is in matrix products, so it uses every core, for one matrix or for man
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from botorch_empirical.gaussian.dense import BLOCK, cholesky, diagonal, whiten
+from botorch_empirical.gaussian.dense import cholesky, diagonal, whiten
+
+MAX_WIDTH = 120  # 128 is slower, as its strides collide in the cache
 
 
 class Panel(NamedTuple):
@@ -35,8 +38,9 @@ def factor_panels(
         factor: Factorises a diagonal block.
     """
     panels: list[Panel] = []
-    for start in range(0, max(n, 1), BLOCK):
-        part = columns(slice(start, min(start + BLOCK, n)))
+    count = max(1, math.ceil(n / MAX_WIDTH))
+    for i in range(count):
+        part = columns(slice(i * n // count, (i + 1) * n // count))
         _, height, width = part.shape
         for earlier in panels:
             rows = earlier.below[:, -height:]

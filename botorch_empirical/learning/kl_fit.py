@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from gpytorch.kernels import Kernel
+from gpytorch.constraints import Positive
+from gpytorch.kernels import Kernel, ScaleKernel
 from gpytorch.likelihoods import Likelihood
 from gpytorch.means import Mean
 from gpytorch.models import ExactGP
@@ -23,7 +24,7 @@ from botorch_empirical.gaussian import (
     LOG_2PI,
     add_diagonal,
     diagonal,
-    expected_log_density,
+    expected_deviance,
     log_det,
     try_cholesky,
 )
@@ -39,6 +40,7 @@ class Target:
     Attributes:
         root: `M x r`, with `root root^T = Sigma`; thin if Sigma has a low rank.
         entropy: The Gaussian's entropy, or zero if it is singular.
+        regular: Whether it is so far from singular that the jitter plays no part.
     """
 
     def __init__(self, X: Tensor, mu: Tensor, Sigma: Tensor) -> None:
@@ -60,7 +62,9 @@ class Target:
         self.variance = diagonal(S).mean()
         self.jitter = JITTER * self.variance
         L, failed = try_cholesky(add_diagonal(S, self.jitter))
-        if not failed and diagonal(L).min().square() > 100 * self.jitter:
+        least = -math.inf if failed else diagonal(L).min().square()
+        self.regular = bool(least > 1e5 * self.jitter)
+        if least > 100 * self.jitter:
             self.root, self.entropy = L, (log_det(L) + len(L) * (1 + LOG_2PI)) / 2
             return
         values, vectors = torch.linalg.eigh(S)
@@ -72,24 +76,50 @@ class Target:
 
     def negative_kl(self, mean: Mean, kernel: Kernel, like: Tensor) -> Tensor:
         """`-KL(N(mu, Sigma) || N(m(X), k(X, X)))`; `like` has the modules' dtype."""
-        X = self.X.to(like)
-        K = add_diagonal(gram(kernel, X).to(self.X), self.jitter)
-        shift = self.mu - mean(X).to(self.X)
-        return expected_log_density(shift, self.root, K) + self.entropy
+        return self._from_terms(*self._deviance(mean, kernel, like))
 
     def fit(self, mean: Mean, kernel: Kernel) -> None:
-        unit = float(self.variance + self.mu.var(correction=0)) ** 0.5
+        unit, M = float(self.variance + self.mu.var(correction=0)) ** 0.5, len(self.X)
         offset = math.log(unit) if self.entropy == 0 else 0.0  # free of units
 
+        # Solving for the output scale at each step saves a third of the steps.
+        profiled, factors = self.regular and _has_free_scale(kernel), {}
+
         def objective() -> Iterator[Tensor]:
-            total = self.negative_kl(mean, kernel, self.X)
-            yield (total + log_hyperprior(mean, kernel)) / len(self.X) + offset
+            distance, log_det = self._deviance(mean, kernel, self.X)
+            factor = distance / M if profiled else torch.ones_like(distance)
+            total = self._from_terms(distance / factor, log_det + M * factor.log())
+            value = (total + log_hyperprior(mean, kernel)) / M + offset
+            factors[value.item()] = factor.detach()
+            yield value
 
         with in_float64(self.X, mean, kernel):
             match_lengthscales(self.X, kernel)
             match_units(self.X, self.mu, mean, kernel, self.variance)
             variables = variables_of(mean, unit) + variables_of(kernel, unit)
-            Search(objective, variables).lbfgs(max_iter=200, tolerance=1e-7)
+            best = Search(objective, variables).lbfgs(max_iter=200, tolerance=1e-7)
+            if profiled and best in factors:
+                kernel.outputscale = kernel.outputscale.detach() * factors[best]
+
+    def _deviance(
+        self, mean: Mean, kernel: Kernel, like: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        X = self.X.to(like)
+        K = add_diagonal(gram(kernel, X).to(self.X), self.jitter)
+        return expected_deviance(self.mu - mean(X).to(self.X), self.root, K)
+
+    def _from_terms(self, distance: Tensor, log_det: Tensor) -> Tensor:
+        return self.entropy - (distance + log_det + len(self.X) * LOG_2PI) / 2
+
+
+def _has_free_scale(kernel: Kernel) -> bool:
+    """Whether any multiple of the kernel is allowed, and as probable as any other."""
+    return (
+        type(kernel) is ScaleKernel
+        and kernel.raw_outputscale.requires_grad
+        and type(kernel.raw_outputscale_constraint) is Positive
+        and not kernel._priors
+    )
 
 
 def fit_kernel_to_em_prior(

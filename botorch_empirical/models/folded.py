@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,7 @@ from gpytorch.means import Mean
 from torch import Tensor
 from torch.nn.functional import pad
 
-from botorch_empirical.em.base import gram, variances
+from botorch_empirical.em.base import gram_against, variances
 from botorch_empirical.gaussian import add_diagonal
 from botorch_empirical.gaussian.dense import BLOCK
 from botorch_empirical.models.basis import dense_kernel
@@ -31,14 +32,14 @@ class Folded:
     sound: bool  # False where rounding would spoil the variances
     mean: Mean
     kernel: Kernel
-    points: Tensor  # S
+    against: Callable[[Tensor], Tensor]  # k(., S)
     weights: Tensor  # w
     half: Tensor  # T, lower triangular, with T + T^T = A
 
     def predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and covariance at `batch x q x d` inputs."""
         flat, shape = x.flatten(end_dim=-2), x.shape[:-1]
-        cross = gram(self.kernel, flat, self.points)
+        cross = self.against(flat)
         if len(flat) < BLOCK:
             left = cross @ self.half
         else:  # the zeros are worth skipping
@@ -71,4 +72,5 @@ def fold(
     error = torch.finfo(A.dtype).eps * A.norm() * largest**2
     sound = bool((error < ROUNDING * torch.cat([noise, largest[None]])).all())
     A.diagonal().div_(2)
-    return Folded(solved, sound, mean.base, basis.kernel, points, w, A.tril_())
+    against = gram_against(basis.kernel, points)
+    return Folded(solved, sound, mean.base, basis.kernel, against, w, A.tril_())

@@ -21,6 +21,12 @@ def test_batches_hold_every_task_once(sizes):
         assert torch.equal(tasks.X[rows], datasets[i].X.double())
 
 
+def test_many_small_tasks_keep_their_order():
+    X = torch.arange(60_000.0).view(-1, 3)
+    tasks = pack(ExperimentDataset(x, x[:, :1]) for x in X.split(7))
+    assert tasks.X.equal(X.double()) and tasks.Y.equal(X[:, :1].double())
+
+
 def test_selection_keeps_rows_with_their_tasks():
     datasets = [dataset(2), dataset(3), dataset(4)]
     chosen = pack(datasets).select(torch.tensor([True, False, True]))

@@ -88,7 +88,7 @@ def test_reductions_that_are_not_kept_give_the_same_result(monkeypatch):
 
 
 def test_tasks_that_span_several_panels_and_batches(monkeypatch):
-    monkeypatch.setattr("botorch_empirical.gaussian.panels.BLOCK", 4)
+    monkeypatch.setattr("botorch_empirical.gaussian.panels.MAX_WIDTH", 4)
     monkeypatch.setattr(inducing, "BATCH_ELEMENTS", 250)
     assert_matches_naive(draw([points(11) for _ in range(5)]), points(8))
 

@@ -55,6 +55,16 @@ def test_finds_the_exact_kernel_at_any_scale(fit, scale):
     assert mean.constant.item() / scale == pytest.approx(5, rel=1e-2)
 
 
+def test_solving_for_the_output_scale_reaches_the_same_minimum():
+    X, A = points(30), torch.randn(30, 60, dtype=torch.float64)
+    Sigma = modules(TRUTH, 3.0)[1](X).to_dense().detach() + A @ A.T / 600
+    free, bounded = modules(0.7), modules(0.7)
+    bounded[1].register_constraint("raw_outputscale", GreaterThan(1e-9))
+    for mean, kernel in free, bounded:
+        fit_kernel_to_em_prior(mean, kernel, X, X[:, 0], Sigma)
+    assert_close(*(k(X).to_dense() for _, k in (free, bounded)), atol=5e-3, rtol=0)
+
+
 def test_recovers_lengthscales_from_a_shared_grid():
     mean, kernel = modules(0.7)
     history = draw([points(50)] * 30, TRUTH, noise=1e-4)

@@ -5,7 +5,7 @@ import torch
 from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
 from botorch.models.transforms import Normalize
-from gpytorch.kernels import RBFKernel, ScaleKernel
+from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch.testing import assert_close
 
@@ -35,6 +35,10 @@ def naive_prior(prior, X):
     return mean, residual + W @ prior.Sigma_inducing @ W.T
 
 
+def rough():
+    return ScaleKernel(MaternKernel(0.5)).double()
+
+
 def moments(model, X=TEST_X):
     posterior = model.posterior(X).distribution
     return posterior.mean, posterior.covariance_matrix
@@ -54,6 +58,52 @@ def test_posterior_equals_the_formula(options):
     expected = mean[6:] + gain @ (Y[:, 0] - mean[:6]), K[6:, 6:] - gain @ K[:6, 6:]
     model = Model.from_pretrained(prior, X, Y, base_covar_module=extra, **options)
     assert_close(moments(model), expected)
+
+
+@pytest.mark.parametrize("n", [0, 6])
+@pytest.mark.parametrize("shape", [(1, 1), (200, 1), (2, 30, 3)])
+def test_t_batches_equal_the_formula(n, shape):
+    prior = pretrain_em_prior(
+        history(n=140), base_modules()[0], rough(), 0.01, covariance_shrinkage=0.1
+    )
+    (X, Y), query = observations(n), torch.rand(*shape, 2, dtype=torch.float64)
+    model = Model(X, Y, prior)
+    mean, covariance = moments(model, query)
+    assert model._folded.sound
+    last = (-1,) * (len(shape) - 1)
+    mu, K = naive_prior(prior, torch.cat([X, query[last]]))
+    gain = K[n:, :n] @ (K[:n, :n] + 0.01 * torch.eye(n, dtype=K.dtype)).inverse()
+    assert_close(mean[last], mu[n:] + gain @ (Y[:, 0] - mu[:n]))
+    assert_close(covariance[last], K[n:, n:] - gain @ K[:n, n:])
+
+
+@pytest.mark.parametrize("noise", [1e-2, 1e-5, 1e-8])
+@pytest.mark.parametrize("lengthscale", [0.1, 0.4, 3.0])
+def test_t_batches_keep_small_variances_exact(noise, lengthscale):
+    kernel, (X, Y) = RBFKernel().double(), observations(12)
+    kernel.lengthscale = lengthscale
+    prior = pretrain_em_prior(
+        history(), base_modules()[0], kernel, noise, covariance_shrinkage=0.1
+    )
+    model = Model(X, Y, prior)
+    alone, joint = (model.posterior(x).variance.flatten() for x in (X[:, None], X))
+    assert_close(alone, joint, atol=0, rtol=1e-4)
+
+
+def test_t_batches_follow_every_change_of_the_model():
+    (X, Y), prior = observations(), em_prior()
+    model = em_model(X, Y)
+    for change in [
+        lambda: model.set_train_data(X[:3], Y[:3, 0], strict=False),
+        lambda: model.set_prior(prior.mu_inducing + 1, 2 * prior.Sigma_inducing),
+        lambda: fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model)),
+        lambda: model.load_state_dict(em_model(X, Y).state_dict()),
+    ]:
+        before = moments(model, TEST_X[None])[0]
+        change()
+        after = moments(model, TEST_X[None])[0]
+        assert_close(after[0], moments(model)[0])
+        assert not torch.allclose(before, after)
 
 
 def test_modules_work_in_a_stock_model():
