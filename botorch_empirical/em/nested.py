@@ -39,7 +39,7 @@ class PrefixLayout(Layout):
     a padded row and cutting off its end whitens the task.
     """
 
-    order: Tensor
+    order: Tensor | None  # None if Z is in that order
     Y: Tensor
 
     def distances(self, moments: Moments) -> Distances:
@@ -72,9 +72,9 @@ class PrefixLayout(Layout):
 
         def expect(moments: Moments) -> Statistics:
             L = self._factor(moments.Sigma)
-            offset = (centre - moments.mu[self.order])[:, None]
-            whitener = whiten(L, torch.cat([offset, identity], 1))
-            sums = (whitener.contiguous()[:, None] @ summary)[:, 0]
+            offset = (centre - self._ordered(moments.mu))[:, None]
+            whitener = whiten(L, torch.cat([offset, identity], 1)).contiguous()
+            sums = whitener.unsqueeze(1).bmm(summary).squeeze(1)
             lower = (sums @ whitener.T).tril()
             outer = lower + lower.tril(-1).T
             return self._statistics(moments.Sigma, L, sums[:, 0], outer, reaching)
@@ -83,17 +83,14 @@ class PrefixLayout(Layout):
 
     def _summary(self, pull: Tensor, centre: Tensor) -> Tensor:
         """For each step, the sum of `[1, y] [1, y]^T` over the curves that reach it."""
-        M = len(self.Z)
-        ending = self.Y.new_zeros(M, M + 1, M + 1)
-        for tasks in self.sizes.argsort().split(CACHE_ELEMENTS // M):
-            z = pad(self.Y.index_select(0, tasks) - centre, (1, 0), value=1.0)
-            sizes, counts = self.sizes[tasks].unique_consecutive(return_counts=True)
-            groups = (
-                rows.split(counts.tolist()) for rows in (z * pull[tasks, None], z)
-            )
-            sums = [pulled.T @ rows for pulled, rows in zip(*groups, strict=True)]
-            ending.index_add_(0, sizes - 1, torch.stack(sums))
-        return (ending.new_ones(M, M).triu() @ ending.flatten(1)).view_as(ending)
+        M, longest_first = len(self.Z), self.sizes.argsort(descending=True)
+        z = pad(self.Y.index_select(0, longest_first).sub_(centre), (1, 0), value=1.0)
+        z *= pull[longest_first, None].sqrt()
+        ending = torch.bincount(M - self.sizes, minlength=M).tolist()
+        total, sums = z.new_zeros(M + 1, M + 1), []
+        for rows in z.split(ending):
+            sums.append(total := total.addmm(rows.T, rows))
+        return torch.stack(sums[::-1])
 
     def _reaching(self, weights: Weights) -> Tensor:
         """The weight of the curves that reach each step."""
@@ -105,23 +102,22 @@ class PrefixLayout(Layout):
     def _statistics(
         self, Sigma: Tensor, L: Tensor, a: Tensor, outer: Tensor, reaching: Tensor
     ) -> Statistics:
-        P, gain = (
-            add_diagonal(outer, -reaching),
-            whiten(L, Sigma.index_select(0, self.order)),
-        )
+        P, gain = add_diagonal(outer, -reaching), whiten(L, self._ordered(Sigma))
         deviance = outer.trace() + 2 * reaching @ diagonal(L).log()
         return Statistics(*posterior_sums(Sigma, a, P, reaching[0], gain), deviance)
 
     def _factor(self, Sigma: Tensor) -> Tensor:
-        ordered = Sigma.index_select(0, self.order).index_select(1, self.order)
-        return cholesky(add_diagonal(ordered, self.noise))
+        return cholesky(add_diagonal(self._ordered(self._ordered(Sigma).T), self.noise))
+
+    def _ordered(self, rows: Tensor) -> Tensor:
+        return rows if self.order is None else rows.index_select(0, self.order)
 
     def _whitened(self, mu: Tensor, L: Tensor) -> Iterator[tuple[slice, Tensor]]:
         steps = torch.arange(len(L), device=L.device)
         height = max(len(L), CACHE_ELEMENTS // len(L))
         for start in range(0, len(self.Y), height):
             rows = slice(start, start + height)
-            white = whiten(L, (self.Y[rows] - mu[self.order]).T).T
+            white = whiten(L, (self.Y[rows] - self._ordered(mu)).T).T
             yield rows, white * (steps < self.sizes[rows, None])
 
 
@@ -145,9 +141,6 @@ class GridLayout(PrefixLayout):
         deviance = weights.deviance(Distances((alpha * residual).sum(-1), log_det))
         return Statistics(weights.pull @ d, scatter, deviance)
 
-    def _factor(self, Sigma: Tensor) -> Tensor:
-        return cholesky(add_diagonal(Sigma, self.noise))
-
 
 def nested_layout(
     tasks: Tasks, Z: Tensor, index: Tensor, base: Moments, noise: Tensor | float
@@ -158,7 +151,8 @@ def nested_layout(
     if tasks.Yvar is not None or too_sparse:
         return None
     order = torch.bincount(index, minlength=M).argsort(descending=True, stable=True)
-    step = order.argsort()[index]
+    in_order = bool((order.diff() > 0).all())
+    step = index if in_order else order.argsort()[index]
     if (step >= tasks.sizes[tasks.task]).any():
         return None
     Y = tasks.y.new_full((K, M), torch.nan)
@@ -166,4 +160,6 @@ def nested_layout(
     if Y.isnan().count_nonzero() != K * M - len(index):  # a task repeats an input
         return None
     kind = GridLayout if len(index) == K * M else PrefixLayout
-    return kind(Z, base, tasks.sizes, noise, order, Y.nan_to_num_())
+    return kind(
+        Z, base, tasks.sizes, noise, None if in_order else order, Y.nan_to_num_()
+    )
