@@ -1,10 +1,14 @@
 """The time and peak memory of every public entry point, on small and large inputs.
 
     python -m benchmarks.speed [SECTION ...] [--data FOLDER] [--only TEXT]
+        [--alone] [--device cuda]
 
 Each measurement runs in a process of its own. A time is the median of up to five
 runs, or of fewer once 0.5 s are spent. Memory is the process's peak above its
 imports, inputs included; for the command line it is the whole command's.
+
+With `--device cuda`, that is the default device. A first run is then not timed, and
+memory is the peak on the GPU.
 
 A baseline that is marked "alone" does only part of the job, and is a floor. One that
 would take long, or gigabytes, on a large input is run on the small one only.
@@ -25,6 +29,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -70,31 +75,46 @@ def max_rss() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def measure(section: str, folder: str | None, place: int, ours: bool) -> Measurement:
-    workload = workloads(section, folder)[place]
-    imports = max_rss()
+def measure(
+    section: str, given: argparse.Namespace, place: int, ours: bool
+) -> Measurement:
+    workload = workloads(section, given.data)[place]
+    imports, on_gpu = max_rss(), given.device == "cuda"
+    if on_gpu:
+        torch.set_default_device(given.device)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         torch.manual_seed(0)
-        seconds, result = timed(workload.ours() if ours else workload.theirs())
+        run = workload.ours() if ours else workload.theirs()
+        if on_gpu:
+            run = partial(finished_on_gpu, run)
+            run()
+        seconds, result = timed(run)
     peak = result.max_rss if isinstance(result, CommandPeak) else max_rss() - imports
-    numbers = result.numpy() if workload.same_result else None
-    return Measurement(seconds, peak / RSS_PER_MEGABYTE, numbers)
+    megabytes = (
+        torch.cuda.max_memory_allocated() / 2**20 if on_gpu else peak / RSS_PER_MEGABYTE
+    )
+    numbers = result.cpu().numpy() if workload.same_result else None
+    return Measurement(seconds, megabytes, numbers)
 
 
-def report(
-    section: str, folder: str | None, only: str, pool: ProcessPoolExecutor
-) -> None:
+def finished_on_gpu(run: Run) -> object:
+    result = run()
+    torch.cuda.synchronize()
+    return result
+
+
+def report(section: str, given: argparse.Namespace, pool: ProcessPoolExecutor) -> None:
     columns = "Input", "Seconds", "MB", "Baseline", "Its seconds", "Its MB", "Speed-up"
     print_header(section.capitalize(), *columns)
     ratios = []
-    for place, workload in enumerate(workloads(section, folder)):
-        if only not in workload.name:
+    for place, workload in enumerate(workloads(section, given.data)):
+        if given.only not in workload.name:
             continue
-        ours = pool.submit(measure, section, folder, place, True).result()
+        ours = pool.submit(measure, section, given, place, True).result()
         beside = [""] * 4
-        if workload.theirs is not None:
-            theirs = pool.submit(measure, section, folder, place, False).result()
+        if workload.theirs is not None and not given.alone:
+            theirs = pool.submit(measure, section, given, place, False).result()
             if workload.same_result:
                 np.testing.assert_allclose(ours.result, theirs.result, 1e-5, 1e-6)
             ratios.append(theirs.seconds / ours.seconds)
@@ -131,6 +151,8 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(known))
     parser.add_argument("--data", type=os.path.abspath, help="the public data's folder")
     parser.add_argument("--only", default="", help="text that a row's name must have")
+    parser.add_argument("--alone", action="store_true", help="skip the baselines")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     given = parser.parse_args()
     if unknown := set(given.sections) - set(known):
         parser.error(
@@ -149,7 +171,7 @@ def main() -> None:
             if section == "matmul":
                 report_matmul_share(given.data)
             else:
-                report(section, given.data, given.only, pool)
+                report(section, given, pool)
 
 
 if __name__ == "__main__":

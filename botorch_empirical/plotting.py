@@ -152,8 +152,8 @@ def plot_extrapolation(
     if space.bounds.shape[1] != 1:
         raise InputError("Only a prior with one input, the step, extrapolates curves.")
     (p,) = space
-    x = np.asarray(steps, dtype=float).reshape(-1)
-    Y = torch.tensor(np.asarray(values, dtype=float))
+    x = _as_array(steps).reshape(-1)
+    Y = torch.tensor(_as_array(values), device="cpu")
     Y = Y[:, None] if Y.ndim == 1 else Y
     if len(x) != len(Y):
         raise InputError(f"There are {len(x)} steps, but {len(Y)} values.")
@@ -190,6 +190,11 @@ def space_of(prior: Prior) -> SearchSpace:
 def convergence_of(prior: Prior) -> Convergence | None:
     """The record of EM, if the prior came from a single run of it."""
     return getattr(getattr(prior, "family", prior), "convergence", None)
+
+
+def _as_array(values: Any) -> np.ndarray:
+    on_host = values.detach().cpu() if isinstance(values, Tensor) else values
+    return np.asarray(on_host, dtype=float)
 
 
 def _best_point(prior: Prior) -> Tensor:

@@ -217,7 +217,13 @@ def test_prior_and_data_on_different_devices(prior_on, data_on, tmp_path):
         assert be.suggest(prior, new.X[:2], new.Y[:2]).device == new.X.device
         expected = forecast(*fitted(name)[::2], seen=2)
         assert_close(forecast(prior, new, seen=2).cpu(), expected)
-        assert be.compare_priors({"a": prior, "b": prior}, [new]).best in "ab"
+        assert prior.condition(new.X, new.Y).train_targets.device == new.X.device
+        expected = be.check_prior(fitted(name)[0], [fitted(name)[2]]).spread
+        assert be.check_prior(prior, [new]).spread == pytest.approx(expected)
+    stop = be.StopRule(prior).should_stop(range(len(new.Y)), new.Y[:, 0], 1.0)
+    dense = be.LowRankPrior.fit(moved(fitted("complete curves")[1], prior_on))
+    mean = dense.condition(new.X, new.Y).posterior(new.X).mean
+    assert stop.device == mean.device == new.X.device
 
 
 def test_own_loop():
@@ -276,8 +282,9 @@ def test_scores_and_checks(name, tmp_path):
     def judge(datasets, on_grid):
         prior = copied_to(datasets[0].X.device, original, tmp_path)
         table = be.compare_priors({"a": prior, "b": prior}, datasets).to_dataframe()
-        assert 0 < be.check_paths(prior, on_grid).p_value <= 1
-        check = be.check_prior(prior, datasets)
+        state = torch.cuda.get_rng_state()
+        check, paths = be.check_prior(prior, datasets), be.check_paths(prior, on_grid)
+        assert 0 < paths.p_value <= 1 and state.equal(torch.cuda.get_rng_state())
         return table.iloc[0, 0], check.bias, check.spread, be.prior_size(prior).bits
 
     original, history, _ = fitted(name) if name != "em" else (em_prior(), bowls(), None)

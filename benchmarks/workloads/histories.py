@@ -67,5 +67,7 @@ def curves(count: int, steps: int, stopped: bool = True) -> list[ExperimentDatas
 def table(tasks: int, rows: int) -> pd.DataFrame:
     """`bowls` with the columns task, x0, x1, ... and score."""
     values = torch.cat([torch.cat([data.X, data.Y], 1) for data in bowls(tasks, rows)])
-    runs = pd.DataFrame(values.numpy(), columns=[*(f"x{j}" for j in range(D)), "score"])
+    runs = pd.DataFrame(
+        values.cpu().numpy(), columns=[*(f"x{j}" for j in range(D)), "score"]
+    )
     return runs.assign(task="task " + (runs.index // rows).astype(str))

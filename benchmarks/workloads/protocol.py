@@ -36,7 +36,8 @@ def baseline():
 
 
 def sobol(n: int) -> torch.Tensor:
-    return torch.quasirandom.SobolEngine(7, True, 0).draw(n, dtype=torch.float64)
+    drawn = torch.quasirandom.SobolEngine(7, True, 0).draw(n, dtype=torch.float64)
+    return drawn.to(torch.get_default_device())
 
 
 def lcbench(folder: Folder, n: int, among: int) -> list[Task]:

@@ -119,7 +119,8 @@ class LowRankPrior(Storable):
             raise InputError(
                 f"Curves have one input, but train_X has shape {tuple(train_X.shape)}."
             )
-        basis = _BoundedBasis(Grid(self.steps, torch.zeros_like(self.steps).long()))
+        steps = self.steps.to(train_X.device)
+        basis = _BoundedBasis(Grid(steps, torch.zeros_like(steps).long()))
         basis.refuse_outside(train_X)
         additive = deepcopy(base_covar_module)
         if self.residual is not None:

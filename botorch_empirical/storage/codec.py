@@ -174,6 +174,14 @@ class Decoder:
         return module
 
 
+def copy_to(value: Any, device: torch.device | str) -> Any:
+    """A copy on another device, of a value that can be saved without custom code."""
+    encoder = Encoder()
+    tree = encoder.encode(value)
+    tensors = {name: tensor.to(device) for name, tensor in encoder.tensors.items()}
+    return Decoder(tensors, ()).decode(tree)
+
+
 def _recipe(value: object) -> Recipe | None:
     recipe = RECIPES.get(type(value).__name__)
     return recipe if recipe and recipe.cls is type(value) else None

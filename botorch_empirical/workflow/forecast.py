@@ -11,6 +11,7 @@ from torch import Tensor
 
 from botorch_empirical.curves.family import CurveFamily
 from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.draws import normal, seeded
 from botorch_empirical.errors import InputError
 from botorch_empirical.ranked.family import RankedFamily
 from botorch_empirical.selection import mixtures
@@ -42,9 +43,8 @@ def draws(
     check_columns(X, to_cube.offset.shape[-1])
     model = _single_output(family).condition(X[:0], X[:0, :1], None, to_cube)
     posterior = model.posterior(X, observation_noise=True)
-    with torch.random.fork_rng(devices=[X.device] if X.is_cuda else []):
-        torch.manual_seed(seed)
-        return posterior.rsample(torch.Size([count]))[..., 0]
+    shocks = normal((count, *posterior.base_sample_shape), seeded(seed), X.double())
+    return posterior.rsample_from_base_samples(torch.Size([count]), shocks)[..., 0]
 
 
 def spectrum(family: object) -> Tensor:

@@ -17,7 +17,7 @@ from botorch_empirical.errors import InputError
 from botorch_empirical.ranked.calibration import HeldOut
 from botorch_empirical.ranked.family import RankedFamily
 from botorch_empirical.selection.sequential import Forecasts
-from botorch_empirical.storage import Storable, storable
+from botorch_empirical.storage import Storable, copy_to, storable
 from botorch_empirical.workflow import forecast
 from botorch_empirical.workflow.acquisition import build_acquisition
 from botorch_empirical.workflow.outputs import SeparateOutputs
@@ -70,6 +70,12 @@ class EmpiricalPrior(Storable):
         """How the history did on held-out tasks; None for curves or several outputs."""
         return self.family.held_out if isinstance(self.family, RankedFamily) else None
 
+    def to(self, device: torch.device | str) -> EmpiricalPrior:
+        """This prior if it is on that device, and otherwise a copy that is."""
+        if self.bounds.to(device) is self.bounds:
+            return self
+        return copy_to(self, device)
+
     def to_unit_cube(self) -> AffineInputTransform:
         """A new transform from the user's inputs to those of `family`."""
         low, high = self.extent
@@ -84,7 +90,7 @@ class EmpiricalPrior(Storable):
     ) -> GPyTorchModel:
         """A BoTorch model of the new task in the user's units. It needs no fitting.
 
-        The model is float64, and takes float32 too.
+        The model is float64, and takes float32 too. It is on the device of `train_X`.
 
         Args:
             train_X: `batch x n x d` inputs. There may be none.
@@ -102,8 +108,8 @@ class EmpiricalPrior(Storable):
             raise InputError(
                 f"train_X must be n x {d}, but its shape is {tuple(train_X.shape)}."
             )
-        train_X, train_Y = train_X.clone(), train_Y.clone()
-        return self.family.condition(train_X, train_Y, train_Yvar, self.to_unit_cube())
+        prior, data = self.to(train_X.device), (train_X.clone(), train_Y.clone())
+        return prior.family.condition(*data, train_Yvar, prior.to_unit_cube())
 
     @torch.inference_mode(False)
     def acquisition(
@@ -119,17 +125,19 @@ class EmpiricalPrior(Storable):
             pending: `p x d` inputs whose outcomes are still to come.
         """
         model = self.condition(train_X, train_Y, train_Yvar)
-        X = self.bounds[:0] if train_X is None else train_X.to(self.bounds)
+        X = self.bounds[:0] if train_X is None else train_X.double()
         with torch.no_grad():
             return build_acquisition(model, X, self.maximize, pending)
 
     def forecasts(self, tasks: Tasks) -> Forecasts:
         """Each row's prediction from the earlier rows of its task, for scoring."""
-        return forecast.forecasts(self.family, self.to_unit_cube(), tasks)
+        prior = self.to(tasks.X.device)
+        return forecast.forecasts(prior.family, prior.to_unit_cube(), tasks)
 
     def draws(self, X: Tensor, count: int, seed: int = 0) -> Tensor:
         """`count x n` noisy outcomes of new tasks at `n x d` inputs."""
-        return forecast.draws(self.family, self.to_unit_cube(), X, count, seed)
+        prior = self.to(X.device)
+        return forecast.draws(prior.family, prior.to_unit_cube(), X, count, seed)
 
     def spectrum(self) -> Tensor:
         """The eigenvalues of the covariance at the reference points, over the noise."""

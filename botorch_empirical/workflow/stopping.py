@@ -163,7 +163,8 @@ class StopRule:
 
     def _reports(self, steps: Curves, values: Curves) -> tuple[Tensor, Tensor]:
         """Steps and values of one shape, in order of step, with the gaps moved last."""
-        x, y = (_as_rows(given).to(self.prior.bounds) for given in (steps, values))
+        like = values if isinstance(values, Tensor) else self.prior.bounds
+        x, y = (_as_rows(given).to(like.device) for given in (steps, values))
         n = y.shape[-1]
         if x.ndim == 1 and y.ndim == 2:
             x = x[:n]

@@ -70,6 +70,7 @@ def suggest(
             seed=seed,
         )
     check_count("q", q)
+    prior = prior.to(tensors[0].device) if tensors else prior
     if q > MAX_BATCH:
         raise InputError(f"Ask for at most {MAX_BATCH} suggestions at a time, not {q}.")
     if candidates is not None and bounds is not None:
