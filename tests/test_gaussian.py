@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from botorch_empirical import InputError, kl_divergence_mvn
 from botorch_empirical.gaussian import (
     cholesky,
+    divergence,
     expected_deviance,
     inverse,
     inverse_factor,
@@ -110,7 +111,7 @@ def test_kl_does_not_depend_on_units():
 
 @pytest.mark.parametrize("block", [2, 128])
 def test_gradients(block, monkeypatch):
-    monkeypatch.setattr(panels, "MAX_WIDTH", block)
+    monkeypatch.setattr(divergence, "WIDTH", block)
     leaves = [
         x.requires_grad_()
         for x in (normal(2, 3), normal(3, 6), normal(3), normal(3, 6))

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from botorch_empirical.errors import InputError
-from botorch_empirical.gaussian.dense import diagonal, try_cholesky, whiten
-from botorch_empirical.gaussian.panels import Panel, factor_panels, pivots
+from botorch_empirical.gaussian.dense import cholesky, diagonal, try_cholesky, whiten
+
+WIDTH = 80  # columns at a time, in a solve that skips the zeros of a triangle
 
 
 def kl_divergence_mvn(
@@ -39,8 +40,8 @@ def kl_divergence_mvn(
     n, count = mu_p.shape[-1], math.prod(batch)
     shift = (mu_p.double() - mu_q.double()).expand(*batch, n).reshape(count, n)
     p, q = (S.expand(*batch, n, n).reshape(count, n, n) for S in (Sigma_p, Sigma_q))
-    L_p, L_q = _factor(p), _factor(q)
-    sound = _is_sound(L_p, p, eps) & _is_sound(L_q, q, eps)
+    (L_p, sound_p), (L_q, sound_q) = _factor(p, eps), _factor(q, eps)
+    sound = sound_p & sound_q
     if sound.all():
         return _kl_of_factors(shift, L_p, L_q).view(batch).to(dtype)
     cases = zip(shift, p.double(), q.double(), sound.tolist(), strict=True)
@@ -77,40 +78,31 @@ def _checked_batch(
     )
 
 
-def _factor(Sigma: Tensor) -> list[Panel]:
-    """The float64 factors of `b x n x n` matrices, with NaN where there are none."""
-
-    def columns(part: slice) -> Tensor:
-        return Sigma[:, part.start :, part].to(torch.float64, copy=True)
-
-    def factor(block: Tensor) -> Tensor:
-        L, failed = try_cholesky(block)
-        return L.masked_fill(failed[:, None, None], torch.nan)
-
-    return factor_panels(columns, Sigma.shape[-1], factor)
+def _factor(Sigma: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The float64 factors of `b x n x n` matrices, and which are clearly not singular."""
+    L, failed = try_cholesky(Sigma.double())
+    return L, ~failed & (diagonal(L).square() > eps**0.5 * diagonal(Sigma)).all(-1)
 
 
-def _is_sound(L: list[Panel], Sigma: Tensor, eps: float) -> Tensor:
-    """Which of the matrices are clearly not singular."""
-    return (pivots(L).square() > eps**0.5 * diagonal(Sigma)).all(-1)
-
-
-def _kl_of_factors(shift: Tensor, L_p: list[Panel], L_q: list[Panel]) -> Tensor:
+def _kl_of_factors(shift: Tensor, L_p: Tensor, L_q: Tensor) -> Tensor:
     """The divergence as a sum of terms that are each zero for p = q."""
-    ratio = pivots(L_p) / pivots(L_q)
+    ratio, (b, n) = diagonal(L_p) / diagonal(L_q), shift.shape
     total = 2 * (ratio - 1 - ratio.log()).clamp_min(0).sum(-1)
-    rest = shift[..., None]  # of L_q^-1 [shift, L_p - L_q], the rows not yet solved
-    for p, q in zip(L_p, L_q, strict=True):
-        width = q.block.shape[-1]
-        white = whiten(q.block, torch.cat([rest[:, :width], p.block - q.block], -1))
-        rest = torch.cat([rest[:, width:], p.below - q.below], -1)
-        rest.baddbmm_(q.below, white, alpha=-1)
+    rest = shift.new_empty(b, n, n + 1)  # becomes L_q^-1 [shift, L_p - L_q]
+    rest[..., 0] = shift
+    for i in range(0, n, WIDTH):
+        j = i + WIDTH
+        p, q = L_p[:, i:, i:j], L_q[:, i:, i:j]
+        rest[:, i:, i + 1 : j + 1].copy_(p).sub_(q)
+        white = whiten(q[:, :WIDTH], rest[:, i:j, : j + 1])
+        if j < n:
+            rest[:, j:, : j + 1].baddbmm_(q[:, WIDTH:], white, alpha=-1)
         total = total + white.square().sum((1, 2))
     return total / 2
 
 
 def _kl_of_pair(shift: Tensor, p: Tensor, q: Tensor) -> Tensor:
-    return _kl_of_factors(shift[None], _factor(p[None]), _factor(q[None]))[0]
+    return _kl_of_factors(shift[None], *(cholesky(S[None]) for S in (p, q)))[0]
 
 
 def _kl_on_support(shift: Tensor, p: Tensor, q: Tensor, eps: float) -> Tensor:

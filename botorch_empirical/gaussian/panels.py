@@ -24,18 +24,13 @@ class Panel(NamedTuple):
     below: Tensor  # b x rows x w
 
 
-def factor_panels(
-    columns: Callable[[slice], Tensor],
-    n: int,
-    factor: Callable[[Tensor], Tensor] = cholesky,
-) -> list[Panel]:
+def factor_panels(columns: Callable[[slice], Tensor], n: int) -> list[Panel]:
     """The factors L of `b x n x n` covariances.
 
     Args:
         columns: Makes a new tensor of some columns, from their diagonal block down.
             If it appends the rows of a matrix B, the panels end with `B L^-T`.
         n: The number of columns.
-        factor: Factorises a diagonal block.
     """
     panels: list[Panel] = []
     count = max(1, math.ceil(n / MAX_WIDTH))
@@ -45,7 +40,7 @@ def factor_panels(
         for earlier in panels:
             rows = earlier.below[:, -height:]
             part.baddbmm_(rows, rows[:, :width].mT, alpha=-1)
-        block = factor(part[:, :width])
+        block = cholesky(part[:, :width])
         panels.append(Panel(block, whiten(block, part[:, width:].mT).mT))
     return panels
 
