@@ -14,7 +14,7 @@ from botorch_empirical.data.datasets import CHUNK_ELEMENTS
 from botorch_empirical.em.base import Moments, gram
 from botorch_empirical.gaussian import (
     add_diagonal,
-    cholesky,
+    inverse,
     leading_modes,
     symmetric_product,
 )
@@ -80,7 +80,7 @@ def _atom_weights(atoms: Tensor, known: Tensor, samples: Tensor) -> Tensor:
     """Weights w that fit `known + sum_j w_j atom_j` to the folds' covariances."""
     weights = atoms.new_full((len(atoms), 1, 1), 0.01)
     for _ in range(40):
-        precision = torch.cholesky_inverse(cholesky(known + (weights * atoms).sum(0)))
+        precision, _ = inverse(known + (weights * atoms).sum(0))
         seen, expected = (
             (atoms * matrices.sum(0)).sum((1, 2), keepdim=True)
             for matrices in (precision @ samples @ precision, precision)

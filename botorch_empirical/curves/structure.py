@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from botorch_empirical.gaussian import add_diagonal, cholesky, diagonal
+from botorch_empirical.gaussian import add_diagonal, cholesky, diagonal, inverse
 
 PHASES = 5  # the stretches of a curve that have a roughness of their own
 
@@ -77,7 +77,7 @@ class Structure:
     def fit(self, theta: Tensor, sample: Tensor, steps: int) -> Tensor:
         """Weights under which `C x M x M` sample covariances are more likely."""
         for _ in range(steps):
-            precision = torch.cholesky_inverse(cholesky(self.covariance(theta)))
+            precision, _ = inverse(self.covariance(theta))
             seen, expected = map(
                 self._traces, (precision @ sample @ precision, precision)
             )

@@ -23,6 +23,7 @@ from botorch_empirical.errors import InputError
 MAX_POINTS = 6000  # EM holds about ten M x M matrices, 3 GB at this size
 MAX_UNSHARED_POINTS = 2048
 DEFAULT_INDUCING_POINTS = 256
+VISITS = 4  # to each input, on average, that make a shared grid
 
 
 def build_layout(
@@ -45,7 +46,7 @@ def build_layout(
             return inducing_layout(tasks, mean, kernel, Z, noise)
         return _selection_layout(tasks, mean, kernel, Z, index, noise)
     Z, index = distinct_rows(tasks.X)
-    shared = len(index) >= 4 * len(Z)
+    shared = len(index) >= VISITS * len(Z)
     if interpolate and len(Z) > (MAX_POINTS if shared else MAX_UNSHARED_POINTS):
         Z = greedy_log_det(Z, kernel, DEFAULT_INDUCING_POINTS)
         return inducing_layout(tasks, mean, kernel, Z, noise)

@@ -79,7 +79,7 @@ def _checked_batch(
 
 
 def _factor(Sigma: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The float64 factors of `b x n x n` matrices, and which are clearly not singular."""
+    """The float64 factors of `b x n x n` matrices, and which are far from singular."""
     L, failed = try_cholesky(Sigma.double())
     return L, ~failed & (diagonal(L).square() > eps**0.5 * diagonal(Sigma)).all(-1)
 

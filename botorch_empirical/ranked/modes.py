@@ -14,7 +14,7 @@ from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.em.base import Moments
 from botorch_empirical.em.container import Convergence
 from botorch_empirical.em.engine import run_em
-from botorch_empirical.em.layout import build_layout
+from botorch_empirical.em.layout import VISITS, build_layout
 from botorch_empirical.em.options import EMOptions
 from botorch_empirical.em.points import distinct_rows, greedy_log_det
 from botorch_empirical.em.statistics import Weights
@@ -30,7 +30,6 @@ from botorch_empirical.ranked.pooling import Pooled
 
 MAX_SHARED_POINTS = 512
 INDUCING_POINTS = 256
-VISITS = 4  # to each input, on average, that make a shared grid
 MAX_RANK = 32
 FAINT = 0.3  # a share of the variance
 OPTIONS = EMOptions(covariance_shrinkage=0.2, em_convergence_tol=None)

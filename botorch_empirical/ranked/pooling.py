@@ -57,8 +57,8 @@ def within_tasks(scores: Tasks, generator: torch.Generator) -> Pooled:
 def across_tasks(scores: Tasks, generator: torch.Generator) -> Pooled:
     """The fit that takes each task to be a common function plus one of its own."""
     scores = _with_large_noise_only(scores)
-    blocks = _blocks(draw_rows(scores, SUBSET_SIZE, ROWS_ACROSS, generator))
-    same = (blocks.task[:, :, None] == blocks.task[:, None, :]).to(blocks.y)
+    blocks, task = _blocks(draw_rows(scores, SUBSET_SIZE, ROWS_ACROSS, generator))
+    same = (task[:, :, None] == task[:, None, :]).to(blocks.y)
     kernel, rows = Materns.trainable(scores.X, generator), blocks.real.sum()
     log_odds = rows.new_zeros(()).requires_grad_()
     log_noise = rows.new_tensor(math.log(0.1)).requires_grad_()
@@ -82,8 +82,8 @@ def _with_large_noise_only(scores: Tasks) -> Tasks:
     return replace(scores, Yvar=large)
 
 
-def _blocks(subsets: Subsets) -> Subsets:
-    """The subsets, joined end to end in equal groups, with the task of each row."""
+def _blocks(subsets: Subsets) -> tuple[Subsets, Tensor]:
+    """The subsets, joined end to end in equal groups, and the task of each row."""
     b, n = subsets.y.shape
     count = math.ceil(b * n / BLOCK_ROWS)
     kept = subsets.take(slice(b - b % count))
@@ -92,4 +92,4 @@ def _blocks(subsets: Subsets) -> Subsets:
         for part in (kept.X, kept.y, kept.real, kept.task[:, None].expand(-1, n))
     )
     Yvar = None if kept.Yvar is None else kept.Yvar.reshape(y.shape)
-    return Subsets(X, y, Yvar, real, task)
+    return Subsets(X, y, Yvar, real, task[:, 0]), task

@@ -15,6 +15,7 @@ from botorch_empirical.data.datasets import Tasks, pack
 from botorch_empirical.draws import permutation, seeded
 from botorch_empirical.em.checks import check_modules
 from botorch_empirical.em.container import EMPriorContainer
+from botorch_empirical.em.layout import VISITS
 from botorch_empirical.em.points import distinct_rows, greedy_log_det
 from botorch_empirical.em.pretrain import pretrain_em_prior
 from botorch_empirical.em.scaling import diverged
@@ -130,7 +131,7 @@ def pretrain(
             mean, kernel, *_ = fit_pooled(
                 sound, mean, kernel, max_points=rows, seed=seed
             )
-    on_grid = len(distinct_rows(tasks.X)[0]) <= max(QUICK_POINTS, len(tasks.X) / 4)
+    on_grid = len(distinct_rows(tasks.X)[0]) <= max(QUICK_POINTS, len(tasks.X) / VISITS)
     if quick and not on_grid:  # on a grid, EM is cheap as it is
         Z = greedy_log_det(tasks.X, deepcopy(kernel).to(tasks.X), QUICK_POINTS)
     return pretrain_em_prior(tasks, mean, kernel, inducing_points=Z)
