@@ -5,9 +5,9 @@
 
 `mlp` trains the networks of `make_example_history` for real. A task's history is one
 random study of 50 trials on each task that derives from another data set. `lcbench`
-replaces training by a gradient-boosted fit to each task's 2000 recorded runs, and the
-history is 50 recorded runs of each other task. In `lcbench-fitted` the history has the
-same settings, but its values come from the fits, as the target's do.
+replaces training by a gradient-boosted fit to each task's 2000 recorded runs, and
+`lcbench-nearest` by the nearest of those runs. Their history is 50 recorded runs of
+each other task.
 
 Regret is 0 at the best value that any run found and 1 at the median random trial.
 """
@@ -26,7 +26,9 @@ import optuna
 import pandas as pd
 import torch
 from optuna.samplers import GPSampler, RandomSampler, TPESampler
+from sklearn.base import RegressorMixin
 from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.neighbors import KNeighborsRegressor
 
 from benchmarks import make_example_history as mlp
 from benchmarks.datasets import LCBENCH_INPUTS, lcbench_tasks
@@ -85,29 +87,29 @@ def mlp_problems(seed: int, data: str | None) -> Iterator[Problem]:
         yield Problem(mlp.SPACE, partial(mlp.held_out_loss, X, y), median, past)
 
 
-def lcbench_problems(
-    seed: int, data: str | None, fitted: bool = False
-) -> Iterator[Problem]:
+def lcbench_problems(nearest: bool, seed: int, data: str | None) -> Iterator[Problem]:
     space = SearchSpace([Float(name, 0, 1) for name in LCBENCH_INPUTS])
     random, tasks, studies = np.random.default_rng(seed), lcbench_tasks(data), []
-    for i, task in enumerate(tasks):
+    for task in tasks:
         X, y = task.sample(PAST_TRIALS, random)
-        losses = _surrogate(i, data).predict(X) if fitted else -y
-        studies.append(
-            recorded_study(space, pd.DataFrame(X, columns=space.names), losses)
-        )
+        studies.append(recorded_study(space, pd.DataFrame(X, columns=space.names), -y))
     for i, task in enumerate(tasks):
-        loss = partial(_predict, _surrogate(i, data))
+        loss = partial(_predict, _surrogate(nearest, i, data))
         yield Problem(space, loss, np.median(-task.y), studies[:i] + studies[i + 1 :])
 
 
 @cache
-def _surrogate(task: int, data: str | None) -> HistGradientBoostingRegressor:
+def _surrogate(nearest: bool, task: int, data: str | None) -> RegressorMixin:
     X, y = lcbench_tasks(data)[task]
-    return HistGradientBoostingRegressor(random_state=0).fit(X, -y)
+    model = (
+        KNeighborsRegressor(1)
+        if nearest
+        else HistGradientBoostingRegressor(random_state=0)
+    )
+    return model.fit(X, -y)
 
 
-def _predict(model: HistGradientBoostingRegressor, params: dict) -> float:
+def _predict(model: RegressorMixin, params: dict) -> float:
     return model.predict([[params[name] for name in LCBENCH_INPUTS]]).item()
 
 
@@ -187,8 +189,8 @@ def print_scaling() -> None:
 def main() -> None:
     suites = {
         "mlp": mlp_problems,
-        "lcbench": lcbench_problems,
-        "lcbench-fitted": partial(lcbench_problems, fitted=True),
+        "lcbench": partial(lcbench_problems, False),
+        "lcbench-nearest": partial(lcbench_problems, True),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=suites, default="mlp")

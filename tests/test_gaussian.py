@@ -18,6 +18,7 @@ from botorch_empirical.gaussian import (
     log_density,
     panels,
     symmetric_product,
+    whitener,
 )
 
 
@@ -182,14 +183,15 @@ def test_inverse_and_its_gradient_match_torch(n, batch):
     )
 
 
-@pytest.mark.parametrize("noise", [1e-4, 1e-8, 1e-10, 0.0])
+@pytest.mark.parametrize("noise", [1e-3, 2e-6, 1e-8, 1e-10, 0.0])
 def test_inverse_factor_is_as_accurate_as_a_solve(noise):
     x = normal(3, 260, 1)
     S = (-(x - x.mT).square() / 8).exp() + noise * torch.eye(260, dtype=x.dtype)
     L = cholesky(S)
-    assert (inverse_factor(S) @ L - torch.eye(260)).abs().max() < 1e-12 / (
-        noise or 1e-9
-    )
+    errors = [
+        (W @ L - torch.eye(260)).abs().max() for W in (inverse_factor(S), whitener(L))
+    ]
+    assert errors[0] <= max(errors[1], 1e-7)
 
 
 def test_log_density_of_large_batches_and_its_gradient_match_torch():

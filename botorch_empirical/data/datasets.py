@@ -13,7 +13,7 @@ from torch import Tensor
 from botorch_empirical.errors import InputError
 
 CHUNK_ELEMENTS = 2**22  # the most entries that one batch of task matrices may hold
-SMALL_ELEMENTS = 2**14
+SMALL_ELEMENTS = 2**14  # `cat` takes its fast path for results of this size
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -167,7 +167,7 @@ def _joined(datasets: list[ExperimentDataset]) -> tuple[Tensor, Tensor, np.ndarr
 def _stacked(parts: list[Tensor], rows: int) -> Tensor:
     """`cat`, which copies small tensors several times faster if its result is small."""
     step = SMALL_ELEMENTS * len(parts) // (rows * parts[0].shape[1])
-    if step > 8:
+    if step > 8:  # otherwise the second copy costs more than it saves
         parts = [torch.cat(parts[i : i + step]) for i in range(0, len(parts), step)]
     return torch.cat(parts).detach().double()
 

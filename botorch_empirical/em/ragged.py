@@ -109,5 +109,5 @@ def _groups(keys: Tensor) -> Iterator[Tensor]:
         yield order[repeats == t].view(-1, t)
 
 
-def _distances(mahalanobis: Tensor, log_det: Tensor) -> Distances:
-    return Distances(mahalanobis, log_det[:, None].expand_as(mahalanobis))
+def _distances(mahalanobis: Tensor, log_det_S: Tensor) -> Distances:
+    return Distances(mahalanobis, log_det_S[:, None].expand_as(mahalanobis))

@@ -142,4 +142,4 @@ class Search:
             torch.as_tensor(bound).cpu().double().expand_as(v.parameter).flatten()
             for v, bound in zip(self.variables, bounds, strict=True)
         ]
-        return torch.cat([torch.from_numpy(np.empty(0)), *parts])
+        return torch.cat([torch.empty(0, device="cpu").double(), *parts])

@@ -42,8 +42,8 @@ def expected_deviance(mean: Tensor, root: Tensor, S: Tensor) -> tuple[Tensor, Te
     return _ExpectedDeviance.apply(mean, root, S)
 
 
-def _density(white: Tensor, log_det: Tensor) -> Tensor:
-    return -0.5 * (white.square().sum((-2, -1)) + log_det + white.shape[-2] * LOG_2PI)
+def _density(white: Tensor, log_det_S: Tensor) -> Tensor:
+    return -0.5 * (white.square().sum((-2, -1)) + log_det_S + white.shape[-2] * LOG_2PI)
 
 
 class _LogDensity(torch.autograd.Function):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from botorch_empirical.gaussian.dense import (
     cholesky,
+    diagonal,
     log_det,
     symmetric_product,
     try_cholesky,
@@ -14,13 +15,15 @@ from botorch_empirical.gaussian.dense import (
 )
 
 LEAF = 64  # LAPACK takes a batch one matrix at a time, and loses to products above this
+LEAST_PIVOT = 1e-6  # as a share of the diagonal; below it, halving loses digits
 
 
 def inverse_factor(S: Tensor) -> Tensor:
     """`W = L^-1`, where `L L^T = S`, for `... x n x n` covariances."""
     if _pays_to_halve(S):
         W, failed = _by_halves(S)
-        if not failed.any():
+        least_pivots = (diagonal(W).square() * diagonal(S)).amax(-1).reciprocal()
+        if (~failed & (least_pivots > LEAST_PIVOT)).all():
             return W
     return whitener(cholesky(S))
 

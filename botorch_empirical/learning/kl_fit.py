@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from botorch_empirical.em.base import gram
 from botorch_empirical.em.checks import check_modules
 from botorch_empirical.em.layout import refuse_too_many
 from botorch_empirical.em.scaling import match_lengthscales, match_units
-from botorch_empirical.em.search import Search
+from botorch_empirical.em.search import Objective, Search
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import (
     LOG_2PI,
@@ -32,6 +33,7 @@ from botorch_empirical.learning.base import SelfFittingMLL, in_float64
 from botorch_empirical.learning.parameters import log_hyperprior, variables_of
 
 JITTER = 1e-9  # on both sides, so that a singular kernel matrix can be matched
+TOLERANCE = 1e-7  # in nats for each point
 
 
 class Target:
@@ -40,7 +42,7 @@ class Target:
     Attributes:
         root: `M x r`, with `root root^T = Sigma`; thin if Sigma has a low rank.
         entropy: The Gaussian's entropy, or zero if it is singular.
-        regular: Whether it is so far from singular that the jitter plays no part.
+        regular: Whether Sigma is far from singular.
     """
 
     def __init__(self, X: Tensor, mu: Tensor, Sigma: Tensor) -> None:
@@ -60,6 +62,7 @@ class Target:
         refuse_too_many(len(X), "rows in X_ref", "Fit to some of them.")
         self.X, self.mu, S = (x.detach().to(torch.float64, copy=True) for x in given)
         self.variance = diagonal(S).mean()
+        self.unit = float((self.variance + self.mu.var(correction=0)).sqrt())
         self.jitter = JITTER * self.variance
         L, failed = try_cholesky(add_diagonal(S, self.jitter))
         least = -math.inf if failed else diagonal(L).min().square()
@@ -76,30 +79,54 @@ class Target:
 
     def negative_kl(self, mean: Mean, kernel: Kernel, like: Tensor) -> Tensor:
         """`-KL(N(mu, Sigma) || N(m(X), k(X, X)))`; `like` has the modules' dtype."""
-        return self._from_terms(*self._deviance(mean, kernel, like))
+        return self._negative_kl(*self._deviance(mean, kernel, like))
 
     def fit(self, mean: Mean, kernel: Kernel) -> None:
-        unit, M = float(self.variance + self.mu.var(correction=0)) ** 0.5, len(self.X)
-        offset = math.log(unit) if self.entropy == 0 else 0.0  # free of units
-
-        # Solving for the output scale at each step saves a third of the steps.
-        profiled, factors = self.regular and _has_free_scale(kernel), {}
-
         def objective() -> Iterator[Tensor]:
-            distance, log_det = self._deviance(mean, kernel, self.X)
-            factor = distance / M if profiled else torch.ones_like(distance)
-            total = self._from_terms(distance / factor, log_det + M * factor.log())
-            value = (total + log_hyperprior(mean, kernel)) / M + offset
-            factors[value.item()] = factor.detach()
-            yield value
+            yield self._objective(self.negative_kl(mean, kernel, self.X), mean, kernel)
 
         with in_float64(self.X, mean, kernel):
             match_lengthscales(self.X, kernel)
             match_units(self.X, self.mu, mean, kernel, self.variance)
-            variables = variables_of(mean, unit) + variables_of(kernel, unit)
-            best = Search(objective, variables).lbfgs(max_iter=200, tolerance=1e-7)
-            if profiled and best in factors:
-                kernel.outputscale = kernel.outputscale.detach() * factors[best]
+            if self.regular and _has_free_scale(kernel):
+                start = deepcopy([module.state_dict() for module in (mean, kernel)])
+                if self._fit_solving_for_scale(mean, kernel):
+                    return
+                mean.load_state_dict(start[0])
+                kernel.load_state_dict(start[1])
+            self._maximise(objective, mean, kernel)
+
+    def _fit_solving_for_scale(self, mean: Mean, kernel: Kernel) -> bool:
+        """A fit in a third fewer steps, and whether its result holds.
+
+        The best factor on the kernel is known in closed form. But it scales the
+        jitter too, which matters if the kernel's matrix is nearly singular.
+        """
+        M, factor = len(self.X), self.X.new_ones(())
+
+        def objective() -> Iterator[Tensor]:
+            distance, log_det_K = self._deviance(mean, kernel, self.X)
+            factor.copy_(distance.detach() / M)
+            total = self._negative_kl(M, log_det_K + M * (distance / M).log())
+            yield self._objective(total, mean, kernel)
+
+        promised = self._maximise(objective, mean, kernel)
+        with torch.no_grad():
+            if not 0 < factor < math.inf:
+                return False
+            kernel.outputscale = factor * kernel.outputscale
+            total = self.negative_kl(mean, kernel, self.X)
+            return bool(
+                (self._objective(total, mean, kernel) - promised).abs() < TOLERANCE
+            )
+
+    def _maximise(self, objective: Objective, mean: Mean, kernel: Kernel) -> float:
+        variables = variables_of(mean, self.unit) + variables_of(kernel, self.unit)
+        return Search(objective, variables).lbfgs(200, TOLERANCE)
+
+    def _objective(self, negative_kl: Tensor, mean: Mean, kernel: Kernel) -> Tensor:
+        offset = math.log(self.unit) if self.entropy == 0 else 0.0  # free of units
+        return (negative_kl + log_hyperprior(mean, kernel)) / len(self.X) + offset
 
     def _deviance(
         self, mean: Mean, kernel: Kernel, like: Tensor
@@ -108,8 +135,8 @@ class Target:
         K = add_diagonal(gram(kernel, X).to(self.X), self.jitter)
         return expected_deviance(self.mu - mean(X).to(self.X), self.root, K)
 
-    def _from_terms(self, distance: Tensor, log_det: Tensor) -> Tensor:
-        return self.entropy - (distance + log_det + len(self.X) * LOG_2PI) / 2
+    def _negative_kl(self, distance: Tensor | float, log_det_K: Tensor) -> Tensor:
+        return self.entropy - (distance + log_det_K + len(self.X) * LOG_2PI) / 2
 
 
 def _has_free_scale(kernel: Kernel) -> bool:

@@ -167,8 +167,8 @@ class EMEmpiricalGaussianProcess(PriorGP):
             x.ndim > 2
             and type(kernel.basis) is Basis
             and kernel.additive is None
-            and (solved := self._solved()) is self.prediction_strategy
-            and solved.innovations.ndim == 2
+            and self._caches
+            and (solved := self._solved()).innovations.ndim == 2
         ):
             if self._folded is None or self._folded.source is not solved:
                 self._folded = fold(

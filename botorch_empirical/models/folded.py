@@ -18,7 +18,7 @@ from botorch_empirical.models.basis import dense_kernel
 from botorch_empirical.models.gp import Solution
 from botorch_empirical.models.modules import EmpiricalKernel, EmpiricalMean
 
-ROUNDING = 1e-7  # the most error in a variance, as a share of the least noise
+ROUNDING = 1e-7  # the most error, as a share of the least noise or prior variance
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,10 +47,11 @@ class Folded:
             parts = [cross[:, i:] @ self.half[i:, i : i + BLOCK] for i in starts]
             left = torch.cat(parts, -1)
         half = left.unflatten(0, shape) @ cross.unflatten(0, shape).mT
-        mean = self.mean(flat).addmv(cross, self.weights).view(shape)
+        mean = (self.mean(flat) + cross @ self.weights).view(shape)
         return mean, dense_kernel(self.kernel, x, x) + half + half.mT
 
 
+@torch.inference_mode(False)  # the result must also serve later gradients
 @torch.no_grad()
 def fold(
     mean: EmpiricalMean, kernel: EmpiricalKernel, solved: Solution, noise: Tensor
@@ -64,13 +65,15 @@ def fold(
 
     gain = torch.cat([inverse @ unwhiten(train.left.T).T, inverse], -1)
     w = pad(unwhiten(mean.weights[:, None])[:, 0], (0, n)) + innovations[:, 0] @ gain
-    excess = unwhiten(unwhiten(add_diagonal(kernel.whitened_covariance(), -1)).T)
+    C = kernel.whitened_covariance()
+    excess = unwhiten(unwhiten(add_diagonal(C, -1)).T)
     A = pad(excess, (0, n, 0, n)).addmm_(gain.T, gain, alpha=-1)
 
     points = torch.cat([basis.points, train.x])
     largest = variances(basis.kernel, points).max()
     error = torch.finfo(A.dtype).eps * A.norm() * largest**2
-    sound = bool((error < ROUNDING * torch.cat([noise, largest[None]])).all())
+    least = torch.cat([noise, (basis.factor @ C * basis.factor).sum(-1)]).min()
+    sound = bool(error < ROUNDING * least)
     A.diagonal().div_(2)
     against = gram_against(basis.kernel, points)
     return Folded(solved, sound, mean.base, basis.kernel, against, w, A.tril_())

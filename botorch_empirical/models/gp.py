@@ -67,9 +67,8 @@ class PriorGP(SingleTaskGP):
         outcome_transform: May be nonlinear. There is none by default.
     """
 
-    prediction_strategy: (
-        Any  # holds `Solution`, because GPyTorch knows when to clear it
-    )
+    # It holds a `Solution`, because GPyTorch knows when to clear it.
+    prediction_strategy: Any
     set_train_data: Callable[..., None]
     _clear_cache: Callable[[], None]
     _check = staticmethod(check_observations)
@@ -137,14 +136,19 @@ class PriorGP(SingleTaskGP):
             return self.covar_module.between(a, b)
         return dense_kernel(self.covar_module, a.x, b.x)
 
+    @property
+    def _caches(self) -> bool:
+        """False where gradients must reach the observations."""
+        wanted = (
+            self.train_inputs[0].requires_grad or botorch_settings.propagate_grads.on()
+        )
+        return not (wanted and torch.is_grad_enabled())
+
     def _solved(self) -> Any:
-        follows_data = self.train_inputs[0].requires_grad
-        if torch.is_grad_enabled() and (
-            follows_data or botorch_settings.propagate_grads.on()
-        ):
+        if not self._caches:
             return self._solve()
         if self.prediction_strategy is None:
-            with torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():
                 self.prediction_strategy = self._solve()
         return self.prediction_strategy
 

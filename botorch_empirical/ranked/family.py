@@ -19,12 +19,19 @@ from botorch_empirical.ranked.calibration import HeldOut, noise_at
 from botorch_empirical.ranked.hypotheses import Hypotheses
 from botorch_empirical.ranked.kernel import Materns
 from botorch_empirical.ranked.model import DETAIL, ROUGH_SHARE, WarpedGP
-from botorch_empirical.ranked.shapes import KNOTS, Maps, Shapes
+from botorch_empirical.ranked.shapes import (
+    CANDIDATES,
+    KNOTS,
+    Maps,
+    Shapes,
+    systematic_sample,
+)
 from botorch_empirical.ranked.warp import Warp, interpolate, softened
 from botorch_empirical.storage import storable
 
 TEMPER = 0.7  # no candidate map is the true one, so evidence counts for less
 DOUBT = 1.0  # the variance that a single map and a single Gaussian would leave out
+SURVIVORS = 64  # of the candidate maps
 MAX_WEIGHED_ROWS = 256  # enough to settle the warp and the hypothesis
 
 
@@ -156,7 +163,9 @@ class RankedFamily:
         noise = None if noise is None else noise.unsqueeze(-2)
         maps, log_joint = self.evidence(x, gains, noise)
         joint = (TEMPER * log_joint).flatten(-2).softmax(-1).view_as(log_joint)
-        return joint.sum(-1), maps.resampled(joint.sum(-2)), gains
+        # Without data the weights are equal, and every eighth map is a biased sample.
+        count = SURVIVORS if gains.shape[-1] else CANDIDATES
+        return joint.sum(-1), maps.take(systematic_sample(joint.sum(-2), count)), gains
 
     def _denoised(self, gains: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """Gains shrunk so that noisy ones set no scale, and their noise in scores."""

@@ -21,9 +21,8 @@ from botorch_empirical.ranked.scores import Ranking
 from botorch_empirical.ranked.warp import SCORE_RANGE, interpolate
 from botorch_empirical.storage import storable
 
-KNOTS = torch.linspace(-4, 4, 33, dtype=torch.float64)
+KNOTS = torch.linspace(-4, 4, 33, dtype=torch.float64, device="cpu")
 CANDIDATES = 512
-SURVIVORS = 64
 SMOOTHING = 0.4  # in scores
 LEAST_SLOPE = 0.03  # lets a new task pass the plateaus and the best values of old ones
 GENERIC_SHARE = 0.2
@@ -53,13 +52,10 @@ class Maps(NamedTuple):
         scores, slope = interpolate(bent, self.shape, KNOTS.to(gains))
         return scores, (slope / (self.scale * radius)).log()
 
-    def resampled(self, weights: Tensor) -> Maps:
-        """A few maps of equal weight, drawn in proportion to `batch x G` weights."""
-        marks = (torch.arange(SURVIVORS).to(weights) + 0.5) / SURVIVORS
-        marks = marks.expand(*weights.shape[:-1], -1).contiguous()
-        chosen = torch.searchsorted(weights.cumsum(-1), marks).unsqueeze(-1)
-        parts = (part.expand(*weights.shape, -1) for part in self)
-        return Maps(*(part.take_along_dim(chosen, -2) for part in parts))
+    def take(self, index: Tensor) -> Maps:
+        """The maps at a `batch x k` index."""
+        parts = (part.expand(*index.shape[:-1], -1, -1) for part in self)
+        return Maps(*(part.take_along_dim(index[..., None], -2) for part in parts))
 
     def averaged(self, observed: Tensor) -> tuple[Tensor, Tensor]:
         """The gains and scores at the knots of one map that stands for all of them.
@@ -68,7 +64,9 @@ class Maps(NamedTuple):
         their mixture, whose tails are as wide as the maps disagree.
         """
         # Staggered, so that maps which survived twice do not repeat a knot.
-        stagger = torch.linspace(-0.12, 0.12, self.level.shape[-2])[:, None]
+        stagger = torch.linspace(-0.12, 0.12, self.level.shape[-2], device="cpu")[
+            :, None
+        ]
         gains = self.gains((KNOTS + stagger).to(observed))[0].flatten(-2).sort().values
         gains = gains[..., torch.linspace(0, gains.shape[-1] - 1, 160).long()]
         scores, least = self.scores(gains.unsqueeze(-2))[0], gains.new_tensor([TAIL])
@@ -183,6 +181,13 @@ class Shapes:
         scale = self.scales[task] * (JITTER * of_scale * ndtri(draws[:, 3])).exp()
         shape = torch.cat([self.shapes[task[:own]], others])
         return Maps(shape, level[:, None], scale[:, None]), draws[:, :1], draws[:, 1:2]
+
+
+def systematic_sample(weights: Tensor, count: int) -> Tensor:
+    """`batch x count` indices, evenly spaced in the sum of `batch x G` weights."""
+    marks = (torch.arange(count).to(weights) + 0.5) / count
+    marks = marks.expand(*weights.shape[:-1], -1).contiguous()
+    return torch.searchsorted(weights.cumsum(-1), marks)
 
 
 def _anchors(gains: Tensor) -> tuple[Tensor, Tensor]:

@@ -43,7 +43,7 @@ def draws(
     check_columns(X, to_cube.offset.shape[-1])
     model = _single_output(family).condition(X[:0], X[:0, :1], None, to_cube)
     posterior = model.posterior(X, observation_noise=True)
-    shocks = normal((count, *posterior.base_sample_shape), seeded(seed), X.double())
+    shocks = normal((count, *posterior.base_sample_shape), seeded(seed), X)
     return posterior.rsample_from_base_samples(torch.Size([count]), shocks)[..., 0]
 
 

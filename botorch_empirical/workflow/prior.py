@@ -72,7 +72,7 @@ class EmpiricalPrior(Storable):
 
     def to(self, device: torch.device | str) -> EmpiricalPrior:
         """This prior if it is on that device, and otherwise a copy that is."""
-        if self.bounds.to(device) is self.bounds:
+        if self.bounds.to(device=device) is self.bounds:
             return self
         return copy_to(self, device)
 
@@ -137,7 +137,9 @@ class EmpiricalPrior(Storable):
     def draws(self, X: Tensor, count: int, seed: int = 0) -> Tensor:
         """`count x n` noisy outcomes of new tasks at `n x d` inputs."""
         prior = self.to(X.device)
-        return forecast.draws(prior.family, prior.to_unit_cube(), X, count, seed)
+        return forecast.draws(
+            prior.family, prior.to_unit_cube(), X.double(), count, seed
+        )
 
     def spectrum(self) -> Tensor:
         """The eigenvalues of the covariance at the reference points, over the noise."""

@@ -18,7 +18,7 @@ from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.gaussian import LOG_2PI, add_diagonal, cholesky, diagonal, whiten
 from botorch_empirical.ranked.family import Hypotheses, RankedFamily
 from botorch_empirical.ranked.kernel import Materns
-from botorch_empirical.ranked.shapes import CANDIDATES, Maps
+from botorch_empirical.ranked.shapes import CANDIDATES, Maps, systematic_sample
 from botorch_empirical.ranked.warp import SCORE_RANGE, softened
 from botorch_empirical.selection.mixtures import COMPONENTS, warped_mixture
 from botorch_empirical.selection.sequential import (
@@ -38,7 +38,7 @@ class Stage(NamedTuple):
 
 # The more points have been seen, the fewer pairs still carry weight.
 STAGES = (
-    Stage(0, 12, 128),
+    Stage(0, 12, 127),  # a power of two would fall in step with the Sobol draws
     Stage(1, 12, 128),
     Stage(2, 12, 96),
     Stage(5, 12, 64),
@@ -139,11 +139,6 @@ def _shortlist(
     log_joint = log_joint.take_along_dim(chosen[..., None], 1)
     # The square root keeps maps that later points may yet favour.
     log_chance = (log_joint.logsumexp(1) / 2).log_softmax(-1)
-    marks = (torch.arange(stage.maps).to(log_chance) + 0.5) / stage.maps
-    drawn = torch.searchsorted(
-        log_chance.exp().cumsum(-1), marks.repeat(len(chosen), 1)
-    )
-    parts = (part.expand(*log_chance.shape, -1) for part in maps)
-    maps = Maps(*(part.take_along_dim(drawn[..., None], 1) for part in parts))
+    drawn = systematic_sample(log_chance.exp(), stage.maps)
     log_weights = (log_joint - log_chance[:, None]).take_along_dim(drawn[:, None], -1)
-    return chosen, maps, log_weights
+    return chosen, maps.take(drawn), log_weights

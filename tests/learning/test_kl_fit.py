@@ -65,6 +65,19 @@ def test_solving_for_the_output_scale_reaches_the_same_minimum():
     assert_close(*(k(X).to_dense() for _, k in (free, bounded)), atol=5e-3, rtol=0)
 
 
+@pytest.mark.parametrize("size", [15, 40])
+@pytest.mark.parametrize("nugget", [1e-3, 0.1])
+def test_a_smooth_kernel_cannot_use_the_jitter_as_a_nugget(size, nugget):
+    X = torch.linspace(0, 1, size, dtype=torch.float64)[:, None]
+    Sigma = (-(X - X.T).square() / 0.32).exp() + nugget * torch.eye(size)
+    values = []
+    for constraint in None, GreaterThan(1e-9):
+        kernel = ScaleKernel(RBFKernel(), outputscale_constraint=constraint).double()
+        mll = mll_for(ConstantMean().double(), kernel, X, X[:, 0], Sigma)
+        values.append(fit_gpytorch_mll(mll)().item())
+    assert values[0] == pytest.approx(values[1], rel=0.01)
+
+
 def test_recovers_lengthscales_from_a_shared_grid():
     mean, kernel = modules(0.7)
     history = draw([points(50)] * 30, TRUTH, noise=1e-4)

@@ -6,6 +6,7 @@ from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
 from botorch.models.transforms import Normalize
 from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
+from gpytorch.means import ZeroMean
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch.testing import assert_close
 
@@ -88,6 +89,31 @@ def test_t_batches_keep_small_variances_exact(noise, lengthscale):
     model = Model(X, Y, prior)
     alone, joint = (model.posterior(x).variance.flatten() for x in (X[:, None], X))
     assert_close(alone, joint, atol=0, rtol=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1e-2, 1e-3, 1e-4])
+def test_t_batches_keep_small_prior_variances_exact(scale):
+    small = [ExperimentDataset(d.X, scale * (d.Y - 6)) for d in history()]
+    options = {"likelihood_noise": scale**2 / 100, "covariance_shrinkage": 0.1}
+    prior = pretrain_em_prior(small, ZeroMean(), RBFKernel(), **options)
+    model, Z = Model(*observations(0), prior), prior.X_inducing
+    assert_close(
+        moments(model, Z[:, None])[1].flatten(),
+        moments(model, Z)[1].diag(),
+        atol=0,
+        rtol=1e-4,
+    )
+
+
+def test_t_batches_in_float32_and_after_inference_mode():
+    prior = pretrain_em_prior(history(), ZeroMean(), rough(), 0.01)
+    model = Model(*observations(), prior)
+    with torch.inference_mode():
+        expected = moments(model, TEST_X[:, None])[0]
+    query = TEST_X[:, None].float().requires_grad_()
+    found = moments(model, query)[0]
+    assert_close(found, expected, atol=1e-4, rtol=0)
+    assert torch.autograd.grad(found.sum(), query)[0].any()
 
 
 def test_t_batches_follow_every_change_of_the_model():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -8,6 +10,15 @@ from tests.bowls import bowl, bowl_prior, error_and_coverage, forecast
 @pytest.mark.parametrize("seen", [0, 1, 3, 20])
 def test_intervals_are_honest_from_the_start(seen):
     assert 0.88 < error_and_coverage(bowl_prior(), seen)[1] <= 1
+
+
+def test_rounding_does_not_move_the_forecast_without_data():
+    prior = bowl_prior()
+    bank, expected = prior.family.hypotheses, forecast(prior, bowl(100), seen=0)
+    for shift in 0.1, 0.2, 0.3, 0.7:  # the same odds, rounded differently
+        shifted = bank._replace(log_prior=bank.log_prior + shift)
+        other = replace(prior, family=replace(prior.family, hypotheses=shifted))
+        torch.testing.assert_close(forecast(other, bowl(100), seen=0), expected)
 
 
 def test_error_falls_as_observations_come():

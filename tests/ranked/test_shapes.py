@@ -5,7 +5,7 @@ from torch.distributions import Normal
 from botorch_empirical import ExperimentDataset
 from botorch_empirical.data.datasets import pack
 from botorch_empirical.ranked.scores import Ranking
-from botorch_empirical.ranked.shapes import Maps, Shapes
+from botorch_empirical.ranked.shapes import Maps, Shapes, systematic_sample
 
 NORMAL = Normal(torch.tensor(0.0).double(), 1.0)
 
@@ -48,6 +48,14 @@ def test_the_averaged_map_finds_a_new_level_and_scale():
     scores = NORMAL.icdf(torch.linspace(0.01, 0.99, 60).double())
     gains = 1000 + 50 * scores.sinh()
     maps, weights = log_joint(shapes_of(torch.sinh), gains)
-    knots, values = maps.resampled(weights.softmax(-1)).averaged(gains)
+    knots, values = maps.take(systematic_sample(weights.softmax(-1), 64)).averaged(
+        gains
+    )
     assert (knots.diff() > 0).all()
     assert (values[torch.searchsorted(knots, gains)] - scores).abs().mean() < 0.2
+
+
+def test_systematic_sample_follows_the_weights():
+    weights = torch.rand(3, 50, dtype=torch.float64).softmax(-1)
+    counts = torch.nn.functional.one_hot(systematic_sample(weights, 200), 50).sum(1)
+    assert (counts - 200 * weights).abs().max() <= 1
