@@ -45,13 +45,23 @@ def build_layout(
         if Z.requires_grad or (index < 0).any():
             return inducing_layout(tasks, mean, kernel, Z, noise)
         return _selection_layout(tasks, mean, kernel, Z, index, noise)
-    Z, index = distinct_rows(tasks.X)
+    Z, index = _distinct_inputs(tasks)
     shared = len(index) >= VISITS * len(Z)
     if interpolate and len(Z) > (MAX_POINTS if shared else MAX_UNSHARED_POINTS):
         Z = greedy_log_det(Z, kernel, DEFAULT_INDUCING_POINTS)
         return inducing_layout(tasks, mean, kernel, Z, noise)
     refuse_too_many(len(Z), "distinct inputs", "Set enable_interpolation=True.")
     return _selection_layout(tasks, mean, kernel, *sorted_rows(Z, index), noise)
+
+
+def _distinct_inputs(tasks: Tasks) -> tuple[Tensor, Tensor]:
+    """`distinct_rows`, of the longest task alone if all tasks begin as it does."""
+    size, task = tasks.sizes.max(0)
+    longest = tasks.X[int(tasks.starts[task]) :][: int(size)]
+    if not longest.index_select(0, tasks.position).equal(tasks.X):
+        return distinct_rows(tasks.X)
+    Z, index = distinct_rows(longest)
+    return Z, index.take(tasks.position)
 
 
 def _selection_layout(

@@ -39,7 +39,7 @@ class PrefixLayout(Layout):
     a padded row and cutting off its end whitens the task.
     """
 
-    order: Tensor | None  # None if Z is in that order
+    order: Tensor | None  # None for the order of Z
     Y: Tensor
 
     def distances(self, moments: Moments) -> Distances:
@@ -150,16 +150,14 @@ def nested_layout(
     too_sparse = max(8 * len(index), 2**24) < K * M
     if tasks.Yvar is not None or too_sparse:
         return None
-    order = torch.bincount(index, minlength=M).argsort(descending=True, stable=True)
-    in_order = bool((order.diff() > 0).all())
-    step = index if in_order else order.argsort()[index]
-    if (step >= tasks.sizes[tasks.task]).any():
-        return None
-    Y = tasks.y.new_full((K, M), torch.nan)
-    Y[tasks.task, step] = tasks.y
-    if Y.isnan().count_nonzero() != K * M - len(index):  # a task repeats an input
-        return None
+    order, step = None, tasks.position
+    if not index.equal(step):
+        order = torch.bincount(index, minlength=M).argsort(descending=True, stable=True)
+        step = order.argsort()[index]
+        if (step >= tasks.sizes[tasks.task]).any():
+            return None
+        if torch.bincount(tasks.task * M + step).max() > 1:  # a task repeats an input
+            return None
+    Y = tasks.y.new_zeros(K, M).put_(step.add(tasks.task, alpha=M), tasks.y)
     kind = GridLayout if len(index) == K * M else PrefixLayout
-    return kind(
-        Z, base, tasks.sizes, noise, None if in_order else order, Y.nan_to_num_()
-    )
+    return kind(Z, base, tasks.sizes, noise, order, Y)

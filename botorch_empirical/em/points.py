@@ -52,7 +52,7 @@ def sorted_rows(Z: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
     order = torch.arange(len(Z), device=Z.device)
     for column in Z.T.flip(0):
         order = order[column[order].argsort(stable=True)]
-    return Z[order], order.argsort()[index]
+    return Z[order], order.argsort().take(index)
 
 
 @torch.no_grad()
