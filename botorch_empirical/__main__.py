@@ -1,3 +1,3 @@
-from botorch_empirical.cli import main
+from botorch_empirical.cli import script
 
-main()
+script()

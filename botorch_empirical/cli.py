@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs, so that help is instant."""
 
+import atexit
+import gc
 import logging
 import sys
 from collections.abc import Sequence
@@ -186,6 +188,13 @@ def demo(
 
     torch.set_num_threads(1)  # on a busy machine, idle threads slow it tenfold
     print(run_demo())
+
+
+def script() -> None:
+    """`main` in a process of its own, where most garbage collection is wasted."""
+    gc.set_threshold(100_000)  # the imports make many objects, and free none
+    atexit.register(gc.freeze)
+    main()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
