@@ -157,6 +157,8 @@ def next_row(
             with torch.no_grad():
                 chunks = points[allowed, None].split(FIRST_POINTS)
                 found = torch.cat([acquisition(chunk) for chunk in chunks])
+            # Equal rows must tie, though their last bits vary with the thread count.
+            found = found.round(decimals=9)
             values[allowed] = found.nan_to_num(torch.finfo(found.dtype).min).cpu()
         return values
 
@@ -183,7 +185,7 @@ def _search(
     U = np.vstack([qmc.Sobol(d, seed=random).random(FIRST_POINTS), starts])
     values = score(space.quantile(U))
     for reach in np.geomspace(0.2, 0.02, 2 + sum(p.count > 1 for p in space) * 2 // 3):
-        parents = U[random.choice(np.argsort(-values)[:8], NEIGHBOURS)]
+        parents = U[random.choice(np.argsort(-values, kind="stable")[:8], NEIGHBOURS)]
         sizes = reach * np.exp(random.normal(size=(NEIGHBOURS, 1)))
         moved = parents + sizes * random.normal(size=parents.shape)
         moved = np.where(unordered, random.random(parents.shape), moved.clip(0, 1))
