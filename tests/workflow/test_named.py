@@ -176,12 +176,12 @@ def test_a_table_needs_a_prior_with_names():
 
 
 def test_the_last_bits_of_the_acquisition_do_not_steer_the_search(prior, monkeypatch):
-    tables = [runs(task, 6) for task in range(20, 26)]
-    expected, exact = [suggest(prior, table) for table in tables], prior.acquisition
+    tables = [runs(task, n) for task in (2, 3, 4) for n in (6, 25)]
+    expected, exact = [suggest(prior, t, q=2) for t in tables], prior.acquisition
 
     def rounded_otherwise(_, *data, **options):
         score = exact(*data, **options)
-        return lambda X: score(X) + 1e-14 * torch.randn(len(X), dtype=X.dtype)
+        return lambda X: score(X) + 1e-13 * torch.randn(len(X), dtype=X.dtype)
 
     monkeypatch.setattr(EmpiricalPrior, "acquisition", rounded_otherwise)
-    assert pd.concat(suggest(prior, t) for t in tables).equals(pd.concat(expected))
+    assert pd.concat(suggest(prior, t, q=2) for t in tables).equals(pd.concat(expected))
