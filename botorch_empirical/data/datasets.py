@@ -90,9 +90,8 @@ class Tasks:
     @cached_property
     def position(self) -> Tensor:
         """Each row's place within its task."""
-        return torch.arange(len(self.X), device=self.X.device) - self.starts.take(
-            self.task
-        )
+        rows = torch.arange(len(self.X), device=self.X.device)
+        return rows - self.starts.take(self.task)
 
     def rows(self, keep: Tensor) -> Tasks:
         """The rows under an `N` mask. Tasks left without a row are dropped."""

@@ -61,11 +61,8 @@ class Short(NamedTuple):
         diagonal(S).add_(1)
         W = inverse_factor(S)
         white = W @ (self.r - self.A @ v.mu[:, None])
-        return (
-            W,
-            white,
-            Distances(white.square().sum((1, 2)), self.log_det - log_det(W)),
-        )
+        squares = white.square().sum((1, 2))
+        return W, white, Distances(squares, self.log_det - log_det(W))
 
 
 class Long(NamedTuple):

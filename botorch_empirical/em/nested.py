@@ -158,6 +158,7 @@ def nested_layout(
             return None
         if torch.bincount(tasks.task * M + step).max() > 1:  # a task repeats an input
             return None
-    Y = tasks.y.new_zeros(K, M).put_(step.add(tasks.task, alpha=M), tasks.y)
+    Y = tasks.y.new_zeros(K, M)
+    Y.view(-1).index_copy_(0, step.add(tasks.task, alpha=M), tasks.y)
     kind = GridLayout if len(index) == K * M else PrefixLayout
     return kind(Z, base, tasks.sizes, noise, order, Y)

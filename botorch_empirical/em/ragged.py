@@ -43,9 +43,8 @@ class RaggedLayout(Layout):
     def distances(self, moments: Moments) -> Distances:
         parts = []
         for batch in self.batches:
-            L = cholesky(
-                self._noisy(batch, moments.Sigma.take(batch.pairs(len(self.Z))))
-            )
+            S = moments.Sigma.take(batch.pairs(len(self.Z)))
+            L = cholesky(self._noisy(batch, S))
             white = whiten(L, (batch.y - moments.mu[batch.index][:, None]).mT)
             parts.append(_distances(white.square().sum(-2), log_det(L)))
         return in_task_order([batch.task for batch in self.batches], parts)
@@ -64,9 +63,8 @@ class RaggedLayout(Layout):
             score = (precision * -count).baddbmm_(pulled.mT, alpha)
             a.scatter_add_(0, batch.index.flatten(), pulled.sum(1).flatten())
             P.scatter_add_(0, pairs.flatten(), score.flatten())
-            deviance += these.deviance(
-                _distances((alpha * residual).sum(-1), log_det_S)
-            )
+            squares = (alpha * residual).sum(-1)
+            deviance += these.deviance(_distances(squares, log_det_S))
         shift, scatter = posterior_sums(Sigma, a, P.view(M, M), weights.count.sum())
         return Statistics(shift, scatter, deviance)
 

@@ -248,3 +248,15 @@ def test_nan_is_located():
     tasks[2].Y[4] = torch.nan
     with pytest.raises(InputError, match="task 2, row 4"):
         pretrain_em_prior(tasks, *modules())
+
+
+@pytest.mark.parametrize("layout", ["grid", "prefix", "ragged", "inducing"])
+def test_runs_with_deterministic_algorithms_only(layout):
+    inputs, Z = inputs_of(layout)
+    given = draw(inputs), *modules(), 0.05, Z
+    expected = pretrain_em_prior(*given).Sigma_inducing
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_close(pretrain_em_prior(*given).Sigma_inducing, expected)
+    finally:
+        torch.use_deterministic_algorithms(False)
