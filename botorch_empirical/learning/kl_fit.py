@@ -116,9 +116,8 @@ class Target:
                 return False
             kernel.outputscale = factor * kernel.outputscale
             total = self.negative_kl(mean, kernel, self.X)
-            return bool(
-                (self._objective(total, mean, kernel) - promised).abs() < TOLERANCE
-            )
+            reached = self._objective(total, mean, kernel).item()
+            return abs(reached - promised) < TOLERANCE
 
     def _maximise(self, objective: Objective, mean: Mean, kernel: Kernel) -> float:
         variables = variables_of(mean, self.unit) + variables_of(kernel, self.unit)

@@ -167,13 +167,13 @@ class EMEmpiricalGaussianProcess(PriorGP):
             x.ndim > 2
             and type(kernel.basis) is Basis
             and kernel.additive is None
+            and self.train_targets.shape[-1] <= len(kernel.basis.points)
             and self._caches
             and (solved := self._solved()).innovations.ndim == 2
         ):
             if self._folded is None or self._folded.source is not solved:
-                self._folded = fold(
-                    self.mean_module, kernel, solved, self._train_noise()
-                )
+                noise = self._train_noise()
+                self._folded = fold(self.mean_module, kernel, solved, noise)
             if self._folded.sound:
                 return self._folded.predict(x)
         return super()._predict(x)

@@ -64,10 +64,9 @@ class Maps(NamedTuple):
         their mixture, whose tails are as wide as the maps disagree.
         """
         # Staggered, so that maps which survived twice do not repeat a knot.
-        stagger = torch.linspace(-0.12, 0.12, self.level.shape[-2], device="cpu")[
-            :, None
-        ]
-        gains = self.gains((KNOTS + stagger).to(observed))[0].flatten(-2).sort().values
+        stagger = torch.linspace(-0.12, 0.12, self.level.shape[-2], device="cpu")
+        knots = (KNOTS + stagger[:, None]).to(observed)
+        gains = self.gains(knots)[0].flatten(-2).sort().values
         gains = gains[..., torch.linspace(0, gains.shape[-1] - 1, 160).long()]
         scores, least = self.scores(gains.unsqueeze(-2))[0], gains.new_tensor([TAIL])
         if observed.shape[-1]:
