@@ -5,7 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from botorch_empirical.gaussian import add_diagonal, cholesky, diagonal, inverse
+from botorch_empirical.gaussian import (
+    add_diagonal,
+    cholesky,
+    diagonal,
+    inverse,
+    solve_transposed,
+)
 
 PHASES = 5  # the stretches of a curve that have a roughness of their own
 
@@ -106,6 +112,6 @@ def variance_components_step(theta: Tensor, seen: Tensor, expected: Tensor) -> T
     L = cholesky(add_diagonal(expected, 1e-9 * diagonal(expected).abs() + 1e-6))
     values, vectors = torch.linalg.eigh(L.mT @ theta @ seen @ theta @ L)
     half = vectors * values.clamp_min(0).pow(0.25).unsqueeze(-2)
-    half = torch.linalg.solve_triangular(L.mT, half, upper=True)
+    half = solve_transposed(L, half)
     new = half @ half.mT
     return add_diagonal(new, 1e-6 * diagonal(new) + 1e-14)

@@ -70,6 +70,11 @@ def whiten(L: Tensor, B: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(L, B, upper=False)
 
 
+def solve_transposed(L: Tensor, B: Tensor) -> Tensor:
+    """`L^-T B`, for the same shapes."""
+    return torch.linalg.solve_triangular(L.mT, B, upper=True)
+
+
 def whiten_covariance(L: Tensor, S: Tensor) -> Tensor:
     """`L^-1 S L^-T`, for symmetric S."""
     return whiten(L, whiten(L, S).mT)

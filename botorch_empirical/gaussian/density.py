@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.linalg import solve_triangular
 
 from botorch_empirical.gaussian.dense import (
     cholesky,
     diagonal,
     log_det,
+    solve_transposed,
     symmetric_product,
     whiten,
 )
@@ -81,7 +81,7 @@ class _ExpectedDeviance(torch.autograd.Function):
         ctx: Any, of_distance: Tensor, of_log_det: Tensor
     ) -> tuple[Tensor, None, Tensor]:
         L, white = ctx.saved_tensors
-        solve = partial(solve_triangular, L.T, upper=True)
+        solve = partial(solve_transposed, L)
         excess = symmetric_product(white, white.T).mul_(-of_distance)
         diagonal(excess).add_(of_log_det)
         return (

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from botorch_empirical.gaussian.dense import cholesky, diagonal, whiten
 
-MAX_WIDTH = 120  # 128 is slower, as its strides collide in the cache
+MAX_WIDTH = 120  # measured to be faster than 128
 
 
 class Panel(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from gpytorch.kernels import Kernel
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from botorch_empirical.em.base import gram_against, variances
-from botorch_empirical.gaussian import add_diagonal
+from botorch_empirical.gaussian import add_diagonal, solve_transposed
 from botorch_empirical.gaussian.dense import BLOCK
 from botorch_empirical.models.basis import dense_kernel
 from botorch_empirical.models.gp import Solution
@@ -59,10 +60,7 @@ def fold(
     """Fold a solution for `n x d` observed inputs with `n` noise variances."""
     basis, (train, inverse, innovations), n = kernel.basis, solved, len(noise)
     assert mean.base is not None
-
-    def unwhiten(values: Tensor) -> Tensor:
-        return torch.linalg.solve_triangular(basis.factor.T, values, upper=True)
-
+    unwhiten = partial(solve_transposed, basis.factor)
     gain = torch.cat([inverse @ unwhiten(train.left.T).T, inverse], -1)
     w = pad(unwhiten(mean.weights[:, None])[:, 0], (0, n)) + innovations[:, 0] @ gain
     C = kernel.whitened_covariance()

@@ -30,7 +30,7 @@ from gpytorch.priors import LogNormalPrior, Prior
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from botorch_empirical.gaussian import cholesky, whiten
+from botorch_empirical.gaussian import cholesky, whitener
 from botorch_empirical.models import pathwise  # noqa: F401 (registers its rules)
 from botorch_empirical.models.basis import dense_kernel, product
 from botorch_empirical.models.checks import check_observations, check_query
@@ -155,9 +155,7 @@ class PriorGP(SingleTaskGP):
     def _solve(self) -> Any:
         mean, train = self._embed(unexpanded(self.train_inputs[0]))
         noise = torch.diag_embed(self._train_noise())
-        factor = cholesky(self._between(train, train) + noise)
-        identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
-        inverse = whiten(factor, identity)
+        inverse = whitener(cholesky(self._between(train, train) + noise))
         residuals = (self.train_targets - mean).unsqueeze(-1)
         return Solution(train, inverse, product(inverse, residuals))
 

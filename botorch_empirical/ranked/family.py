@@ -11,7 +11,14 @@ from botorch.models.transforms.input import InputTransform
 from torch import Tensor
 
 from botorch_empirical.em.container import Convergence
-from botorch_empirical.gaussian import LOG_2PI, add_diagonal, cholesky, log_det, whiten
+from botorch_empirical.gaussian import (
+    LOG_2PI,
+    add_diagonal,
+    cholesky,
+    log_det,
+    solve_transposed,
+    whiten,
+)
 from botorch_empirical.models.basis import Basis, SpanBasis
 from botorch_empirical.models.checks import check_observations
 from botorch_empirical.models.modules import EmpiricalKernel, EmpiricalMean
@@ -70,7 +77,7 @@ class RankedFamily:
     def _span(self) -> tuple[SpanBasis, Tensor]:
         """`k(Z, x)`, and the modes as weights of that."""
         L = Basis(self.kernel, self.points).factor
-        weights = torch.linalg.solve_triangular(L.T, self.modes, upper=True)
+        weights = solve_transposed(L, self.modes)
         return SpanBasis(self.kernel, self.points), weights
 
     def modes_at(self, x: Tensor) -> Tensor:
