@@ -11,7 +11,7 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 class _Package(ModuleType):
-    """Shows the lazy names to `vars` too, which does not ask `__getattr__`."""
+    """Serves programs that collect names with `vars`, which skips `__getattr__`."""
 
     def __getattr__(self, name: str) -> Any:
         self.__class__ = ModuleType  # type: ignore[assignment]

@@ -110,14 +110,18 @@ def suggest(
 ) -> None:
     """Write the settings to try next, as CSV on standard output."""
     from botorch_empirical.data.delimited import to_csv
-    from botorch_empirical.workflow.named import named_space, suggest_named
+    from botorch_empirical.workflow.named import named_space
+    from botorch_empirical.workflow.suggest import suggest as next_rows
 
     loaded = _load(prior)
     space = named_space(loaded)
     changes = [_changed(space, text) for text in bounds] if bounds else None
-    rows = suggest_named(
+    rows = next_rows(
         loaded, observed, candidates=candidates, bounds=changes, q=n, seed=seed
     )
+    for p in space:  # an empty cell means that a parameter does not apply
+        chosen = rows[p.name].isna() & space.applies(p, rows)
+        rows[p.name] = rows[p.name].astype(object).mask(chosen, "None")
     sys.stdout.buffer.write(to_csv(rows).encode())
 
 

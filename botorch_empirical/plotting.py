@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from botorch.models import ModelListGP
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
-from botorch_empirical.data.history import outcome_names
+from botorch_empirical.data.history import as_names
 from botorch_empirical.data.parameters import Categorical, Float, Integer, Parameter
 from botorch_empirical.data.space import SearchSpace
 from botorch_empirical.em.container import Convergence, EMPriorContainer
@@ -119,7 +120,7 @@ def plot_convergence(prior: Prior, *, ax: Axes | None = None) -> Axes:
     ax.plot(steps, record.objective, "o-", color=COLOURS[0], label=ending)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     if not record.iterations:
-        ax.text(0.5, 0.5, "EM took a single step", ha="center", transform=ax.transAxes)
+        ax.text(0.5, 0.5, "no step to show", ha="center", transform=ax.transAxes)
         ax.set(xticks=[], yticks=[])
     return _finish(ax, "EM step", "log-likelihood per observation")
 
@@ -160,10 +161,13 @@ def plot_extrapolation(
     grid = np.unique([*_sweep(prior, p), *x])
     seen, like = Y.isfinite().any(-1), _best_point(prior)
     X, queries = (torch.tensor(p.encode(pd.Series(s))).to(like) for s in (x, grid))
-    model = prior.condition(X[seen], Y[seen].to(like))
+    model: Any = prior.condition(X[seen], Y[seen].to(like))
+    column = output
+    if isinstance(model, ModelListGP):
+        model, column = model.models[output], 0
     posterior = model.posterior(queries, observation_noise=True)
     levels = like.new_tensor([0.025, 0.25, 0.5, 0.75, 0.975])
-    bands = posterior.quantile(levels)[..., output].cpu()
+    bands = posterior.quantile(levels)[..., column].cpu()
 
     ax = _axes(ax)
     fill = partial(ax.fill_between, grid, color=COLOURS[0], linewidth=0)
@@ -221,7 +225,7 @@ def _moments(prior: Prior, X: Tensor, output: int) -> tuple[Tensor, Tensor, str]
 
 
 def _outcome(prior: Prior, output: int) -> str:
-    names = outcome_names(getattr(prior, "outcome", "outcome"))
+    names = as_names(getattr(prior, "outcome", "outcome"))
     return names[min(output, len(names) - 1)]
 
 

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from botorch_empirical import plotting
 from botorch_empirical.curves.family import CurveFamily
-from botorch_empirical.data.history import History, Sources, outcome_names
+from botorch_empirical.data.history import History, Sources, as_names
 from botorch_empirical.selection.check import check_prior
 from botorch_empirical.selection.compare import check_named
 from botorch_empirical.workflow.named import ExhaustedError
@@ -52,7 +52,7 @@ def render_report(
         "curves": isinstance(prior.family, CurveFamily),
         "name": name,
         "prior": prior,
-        "outcomes": outcome_names(prior.outcome),
+        "outcomes": as_names(prior.outcome),
         "space": space,
         "modes": {
             p.name: _image(plotting.plot_modes, prior, p.name, wide=p.name in wide)

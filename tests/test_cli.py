@@ -37,6 +37,17 @@ def test_from_a_table_to_suggestions_in_two_commands(cli):
     assert excess(rows)[0] < 0.5
 
 
+@pytest.mark.parametrize("during", ["torch.linalg.eigh", "os.fsync"])
+def test_ctrl_c_leaves_an_existing_prior_whole(cli, tmp_path, monkeypatch, during):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setattr(during, interrupt)
+    assert cli("fit past.csv --minimize loss -o good.prior")[0] == 130
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
 def test_declared_parameters(cli):
     declared = "--param rate=1e-5:2:log --param depth=1:9 --param solver=sgd,adam,lbfgs"
     assert cli(f"fit past.csv --task task --maximize loss -o p {declared}")[0] == 0
@@ -136,3 +147,7 @@ def test_a_mistake_gives_one_line(cli, line, message):
     status, out, err = cli(line)
     assert status != 0 and out == ""
     assert err.count("\n") == 1 and message in err
+
+
+def test_the_choice_none_is_written_out(cli):
+    assert cli("suggest good.prior --bounds solver=none")[1].endswith(",None\n")

@@ -20,7 +20,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     for number, block in enumerate(BLOCK.findall(page.read_text())):
         exec(compile(block, f"{page.name}, block {number}", "exec"), namespace)
-    assert len(namespace) > 2
+        assigned = re.findall(r"^(\w+) = ", block, re.MULTILINE)
+        assert namespace.keys() >= set(assigned)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

@@ -12,6 +12,7 @@ from gpytorch.means import ConstantMean
 from matplotlib.figure import Figure
 
 from botorch_empirical import (
+    ExperimentDataset,
     InputError,
     check_prior,
     compare_priors,
@@ -69,6 +70,15 @@ def test_an_extrapolation_follows_the_curve(ax, prior):
     (curve,) = random_curves(1, seed=5)
     plotting.plot_extrapolation(prior(), range(9), [*curve[:8], np.nan], ax=ax)
     np.testing.assert_allclose(drawn(ax, "median")[1], curve, atol=0.1)
+
+
+def test_an_extrapolation_of_one_of_several_separate_outputs(ax):
+    X = torch.arange(10.0)[:, None]
+    history = [ExperimentDataset(X, torch.cat([X + i, 50 - X], 1)) for i in range(3)]
+    prior, values = fit_prior(history), history[1].Y
+    plotting.plot_extrapolation(prior, range(10), values, output=1, ax=ax)
+    steps, median = drawn(ax, "median")
+    np.testing.assert_allclose(median, 50 - steps, atol=1)
 
 
 def test_calibration_shows_overconfidence_below_the_diagonal(ax):

@@ -40,7 +40,7 @@ class Trial(NamedTuple):
     spread: Tensor  # P x C
     y: Tensor
     output: Tensor
-    lead: Tensor  # 1, 0 or -1: its output was shown for longer than others, or less
+    lead: Tensor  # 1, 0 or -1: shown longer than the other outputs, as long, or less
 
     def forecasts(self, **settings: Tensor) -> StudentMixture:
         belief = self.blend._replace(**settings).update(self.evidence)

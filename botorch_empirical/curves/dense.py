@@ -7,16 +7,13 @@ from itertools import product
 import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, MaternKernel, ScaleKernel
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from botorch_empirical.curves.structure import variance_components_step
-from botorch_empirical.data.datasets import CHUNK_ELEMENTS
 from botorch_empirical.em.base import Moments, gram
 from botorch_empirical.gaussian import (
     add_diagonal,
     inverse,
-    leading_modes,
-    symmetric_product,
+    sample_moments,
 )
 
 FOLDS = 5
@@ -29,20 +26,6 @@ def dense_moments(steps: Tensor, Y: Tensor) -> Moments:
     (mean, root), (noise, kernel) = sample_moments(Y, None), unexplained(steps, Y, None)
     covariance = root @ root.T + gram(kernel, steps[:, None])
     return Moments(mean, add_diagonal(covariance, noise))
-
-
-def sample_moments(Y: Tensor, rank: int | None) -> tuple[Tensor, Tensor]:
-    """The mean of `K x M` curves, and the leading modes of their covariance."""
-    (K, M), mean = Y.shape, Y.mean(0)
-    if K <= M:  # the K x K problem is the smaller one
-        centred = (Y - mean) / K**0.5
-        directions = leading_modes(centred @ centred.T, rank)
-        return mean, centred.T @ normalize(directions, dim=0, eps=1e-300)
-    covariance = Y.new_zeros(M, M)
-    for rows in Y.split(max(1, CHUNK_ELEMENTS // M)):
-        centred = rows - mean
-        covariance += symmetric_product(centred.T, centred)
-    return mean, leading_modes(covariance / K, rank)
 
 
 def unexplained(steps: Tensor, Y: Tensor, rank: int | None) -> tuple[float, Kernel]:

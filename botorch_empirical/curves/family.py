@@ -22,7 +22,7 @@ from botorch_empirical.curves.model import CurveGP, shared
 from botorch_empirical.curves.student import StudentMixture
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import diagonal
-from botorch_empirical.models.basis import product
+from botorch_empirical.models.basis import matmul
 from botorch_empirical.models.checks import check_observations
 from botorch_empirical.models.modules import EmpiricalKernel, EmpiricalMean
 from botorch_empirical.storage import storable
@@ -130,6 +130,6 @@ class CurveFamily:
         # Not y minus its innovation, whose rounding would depend on y.
         mean = model.mean_module(solved.train.x)
         residuals = (y.unsqueeze(-2) - mean).unsqueeze(-1)
-        earlier = product(solved.inverse_factor.tril(-1), residuals).squeeze(-1)
+        earlier = matmul(solved.inverse_factor.tril(-1), residuals).squeeze(-1)
         location = (mean - deviation * earlier).mT
         return StudentMixture(weights, location, scale * deviation.mT.square(), dof)

@@ -20,7 +20,7 @@ from botorch_empirical.curves.dense import dense_moments
 from botorch_empirical.curves.family import CurveFamily
 from botorch_empirical.curves.mixture import Components, Mixture, MixtureEM
 from botorch_empirical.curves.table import (
-    Table,
+    CurveTable,
     by_step,
     centre_and_reach,
     cut_at,
@@ -84,8 +84,7 @@ def fit_curves(
     seed = new_seed(generator, 2**62)
     fits = []
     for output in range(table.grid.outputs):
-        Yvar = None if tasks.Yvar is None else tasks.Yvar[:, [output]]
-        own = Tasks(tasks.X, tasks.Y[:, [output]], Yvar, tasks.sizes)
+        own = tasks.output(output)
         fits.append(_Search(table.of_output(output), own, fold, seed, tick).run())
     family = fits[0].family
     if len(fits) > 1:
@@ -110,7 +109,7 @@ def _folds(seen: Tensor) -> Tensor:
     return fold
 
 
-def _typical(table: Table) -> Tensor | float:
+def _typical(table: CurveTable) -> Tensor | float:
     """Each knot's median known noise, which the fit has left out of its own."""
     if table.Yvar is None:
         return 0.0
@@ -122,7 +121,7 @@ class _Search:
 
     def __init__(
         self,
-        table: Table,
+        table: CurveTable,
         tasks: Tasks,
         fold: Tensor,
         seed: int,

@@ -12,15 +12,15 @@ from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
-from botorch_empirical.curves.dense import sample_moments, unexplained
+from botorch_empirical.curves.dense import unexplained
 from botorch_empirical.curves.grid import Grid, GridBasis
 from botorch_empirical.data.datasets import CHUNK_ELEMENTS, ExperimentDataset, pack
 from botorch_empirical.em.base import gram
+from botorch_empirical.em.checks import check_count, check_number
 from botorch_empirical.em.container import EMPriorContainer
 from botorch_empirical.em.layout import refuse_too_many
-from botorch_empirical.em.options import check_count, check_number
 from botorch_empirical.errors import InputError
-from botorch_empirical.gaussian import leading_modes
+from botorch_empirical.gaussian import leading_modes, sample_moments
 from botorch_empirical.models.basis import frozen_copy
 from botorch_empirical.models.em_gp import prior_modules
 from botorch_empirical.models.gp import PriorGP, noise_near

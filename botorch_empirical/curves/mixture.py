@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from botorch_empirical.curves.structure import Structure
-from botorch_empirical.curves.table import Table, filled
+from botorch_empirical.curves.table import CurveTable, filled
 from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.em.base import Moments
 from botorch_empirical.em.nested import nested_layout
 from botorch_empirical.em.ragged import ragged_layout
 from botorch_empirical.em.statistics import Weights
-from botorch_empirical.gaussian import add_diagonal, cholesky, whiten
+from botorch_empirical.gaussian import add_diagonal, cholesky, whitener
 
 DOF = 4.0
 STAGE_RATIO = 6  # a stage ends where this many times fewer curves are left
@@ -70,7 +70,7 @@ class MixtureEM:
     before it is estimated from just the curves that reach it.
     """
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: CurveTable) -> None:
         grid, self.order = table.grid, table.grid.steps.argsort(stable=True)
         self.present = table.Y.isfinite().any(1)
         outputs = [table.of_output(output).Y for output in range(grid.outputs)]
@@ -214,11 +214,10 @@ class MixtureEM:
         Sigma = Sigma / (sums.curves + strength)[..., None, None]
         if Sigma.shape[1] == 1:
             return Moments(sums.mean[:, 0], Sigma[:, 0])
-        identity = torch.diag(torch.ones_like(self.floor))
-        regressions = whiten(cholesky(Sigma), identity)
+        regressions = whitener(cholesky(Sigma))
         offsets = regressions @ sums.mean.unsqueeze(-1)
-        knots = torch.arange(len(identity), device=identity.device)
-        root = whiten(regressions[:, self.stage, knots], identity)
+        knots = torch.arange(len(self.floor), device=self.floor.device)
+        root = whitener(regressions[:, self.stage, knots])
         return Moments((root @ offsets[:, self.stage, knots])[..., 0], root @ root.mT)
 
 

@@ -18,8 +18,13 @@ from torch import Tensor, nn
 from botorch_empirical.curves.blend import Belief, Blend, Evidence
 from botorch_empirical.curves.posterior import CurvePosterior
 from botorch_empirical.errors import InputError
-from botorch_empirical.gaussian import add_diagonal, cholesky, diagonal, whiten
-from botorch_empirical.models.basis import product
+from botorch_empirical.gaussian import (
+    add_diagonal,
+    cholesky,
+    diagonal,
+    whitener,
+)
+from botorch_empirical.models.basis import matmul
 from botorch_empirical.models.checks import check_observations, check_query
 from botorch_empirical.models.gp import PriorGP, joined
 from botorch_empirical.models.modules import (
@@ -146,18 +151,16 @@ class CurveGP(PriorGP):
     ) -> CurvePosterior:
         solved, kernel = self._solved(), self.covar_module
         mean, test = self._embed(self._points(X).unsqueeze(-3))
-        gain = product(kernel.between(test, solved.train), solved.inverse_factor.mT)
+        gain = matmul(kernel.between(test, solved.train), solved.inverse_factor.mT)
         if not solved.prefixes:
             gain = gain * solved.seen.unsqueeze(-2)
-        location = (
-            product(gain, solved.innovations.unsqueeze(-1)).squeeze(-1).add_(mean)
-        )
+        location = matmul(gain, solved.innovations.unsqueeze(-1)).squeeze(-1).add_(mean)
         variance = kernel.paired(test, test)
         # The small share of the prior variance covers the rounding in the difference.
         noise = torch.finfo(X.dtype).eps ** 0.75 * variance
         if noisy is not False:
             noise = noise + self.noise_at(X, None if noisy is True else noisy)
-        explained = product(gain.square(), solved.seen.unsqueeze(-1)).squeeze(-1)
+        explained = matmul(gain.square(), solved.seen.unsqueeze(-1)).squeeze(-1)
         spread = (variance - explained).clamp_min(0) + noise
         padding = slice(None if solved.prefixes else 0)
 
@@ -210,13 +213,13 @@ class CurveGP(PriorGP):
             both = seen.unsqueeze(-1) * seen.unsqueeze(-2)
             covariance = add_diagonal(covariance * both, 1 - seen)
         factor = cholesky(covariance)
-        inverse = whiten(factor, torch.diag(y.new_ones(y.shape[-1])))
+        inverse = whitener(factor)
         residuals = (y.nan_to_num().unsqueeze(-2) - mean) * seen
-        innovations = product(inverse, residuals.unsqueeze(-1)).squeeze(-1) * seen
+        innovations = matmul(inverse, residuals.unsqueeze(-1)).squeeze(-1) * seen
         outputs = torch.arange(self.num_outputs, device=y.device)
         of_output = (points[..., 1:] == outputs) * seen.mT
         terms = innovations.square(), 2 * diagonal(factor).log(), torch.ones_like(seen)
-        evidence = Evidence(*(product(term, of_output) for term in terms))
+        evidence = Evidence(*(matmul(term, of_output) for term in terms))
         return Solved(train, inverse, innovations, seen, evidence, prefixes)
 
     def _data(self) -> tuple[Tensor, Tensor]:

@@ -23,18 +23,18 @@ RARE_GAPS = 0.05
 DIVERGED = 10  # times the distance from the median that most curves stay within
 
 
-class Table(NamedTuple):
+class CurveTable(NamedTuple):
     """K curves at the M knots of `grid`, with NaN where a value is missing."""
 
     grid: Grid
     Y: Tensor
     Yvar: Tensor | None
 
-    def of_output(self, output: int) -> Table:
+    def of_output(self, output: int) -> CurveTable:
         own = self.grid.output == output
         grid = Grid(self.grid.steps[own], self.grid.output[own] * 0)
         Yvar = None if self.Yvar is None else self.Yvar[:, own]
-        return Table(grid, self.Y[:, own], Yvar)
+        return CurveTable(grid, self.Y[:, own], Yvar)
 
 
 def subsample(
@@ -54,10 +54,7 @@ def subsample(
 
 def by_step(tasks: Tasks) -> Tasks:
     """The same tasks, each with its rows in order of step."""
-    order = tasks.X[:, 0].argsort(stable=True)
-    order = order[tasks.task[order].argsort(stable=True)]
-    Yvar = None if tasks.Yvar is None else tasks.Yvar[order]
-    return Tasks(tasks.X[order], tasks.Y[order], Yvar, tasks.sizes)
+    return tasks.reordered(tasks.order_by(tasks.X[:, 0]))
 
 
 def task_maximum(tasks: Tasks, values: Tensor) -> Tensor:
@@ -83,14 +80,14 @@ def standardised(tasks: Tasks, centre: Tensor, reach: Tensor) -> Tasks:
     return Tasks(tasks.X, Y.where(sound, torch.nan), Yvar, tasks.sizes)
 
 
-def cut_at(table: Table, tasks: Tasks, ends: Tensor) -> tuple[Table, Tasks]:
+def cut_at(table: CurveTable, tasks: Tasks, ends: Tensor) -> tuple[CurveTable, Tasks]:
     """Both without the values at or after each task's end, of `K x 1` steps."""
     Y = table.Y.where(table.grid.steps < ends, torch.nan)
     rows = tasks.Y.where(ends[tasks.task] > tasks.X, torch.nan)
     return table._replace(Y=Y), replace(tasks, Y=rows)
 
 
-def tabulate(tasks: Tasks) -> Table:
+def tabulate(tasks: Tasks) -> CurveTable:
     """The table of tasks that are sorted `by_step`."""
     outputs = tasks.Y.shape[1]
     knots, values, variances = [], [], []
@@ -106,7 +103,7 @@ def tabulate(tasks: Tasks) -> Table:
             variances.append(empty.put(cell, tasks.Yvar[rows[source], output]))
     owner = torch.repeat_interleave(tasks.sizes.new_tensor([len(k) for k in knots]))
     Yvar = torch.cat(variances, 1) if variances else None
-    return Table(Grid(torch.cat(knots), owner), torch.cat(values, 1), Yvar)
+    return CurveTable(Grid(torch.cat(knots), owner), torch.cat(values, 1), Yvar)
 
 
 def _without_rare_gaps(Y: Tensor) -> Tensor:
@@ -188,15 +185,14 @@ def padded(tasks: Tasks) -> tuple[Tensor, Tensor, Tensor | None]:
 
     X is `n x 1` if all tasks follow the longest one's steps, and else `K x n x 1`.
     """
-    n, longest = tasks.sizes.max(0)
-    steps = tasks.X[tasks.task == longest]
+    steps = tasks.longest_inputs()
 
     def spread(values: Tensor, empty: Tensor) -> Tensor:
-        table = empty.expand(len(tasks), int(n), values.shape[1]).clone()
+        table = empty.expand(len(tasks), len(steps), values.shape[1]).clone()
         table[tasks.task, tasks.position] = values
         return table
 
     nan = steps.new_tensor(torch.nan)
-    X = steps if steps[tasks.position].equal(tasks.X) else spread(tasks.X, steps)
+    X = steps if tasks.are_prefixes_of(steps) else spread(tasks.X, steps)
     Yvar = None if tasks.Yvar is None else spread(tasks.Yvar, nan)
     return X, spread(tasks.Y, nan), Yvar

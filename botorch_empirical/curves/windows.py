@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from botorch_empirical.data.datasets import ExperimentDataset
-from botorch_empirical.em.options import check_count
+from botorch_empirical.em.checks import check_count
 from botorch_empirical.errors import InputError
 
 

@@ -103,6 +103,30 @@ class Tasks:
         """The tasks under a `K` mask."""
         return self.rows(keep[self.task])
 
+    def output(self, column: int) -> Tasks:
+        """The same rows, with one column of Y."""
+        Yvar = None if self.Yvar is None else self.Yvar[:, column, None]
+        return Tasks(self.X, self.Y[:, column, None], Yvar, self.sizes)
+
+    def order_by(self, values: Tensor) -> Tensor:
+        """The `N` row indices that sort `N` values within each task."""
+        order = values.argsort(stable=True)
+        return order[self.task[order].argsort(stable=True)]
+
+    def reordered(self, order: Tensor) -> Tasks:
+        """The rows at `N` indices that keep each row within its task."""
+        Yvar = None if self.Yvar is None else self.Yvar[order]
+        return Tasks(self.X[order], self.Y[order], Yvar, self.sizes)
+
+    def longest_inputs(self) -> Tensor:
+        """The `n x d` inputs of the longest task."""
+        size, task = self.sizes.max(0)
+        return self.X[int(self.starts[task]) :][: int(size)]
+
+    def are_prefixes_of(self, X: Tensor) -> bool:
+        """Whether each task's inputs are the first rows of X."""
+        return X.index_select(0, self.position).equal(self.X)
+
     def batches(self, width: int = 0) -> Iterator[Tensor]:
         """`b x n` row indices of tasks of equal size, every task once.
 
@@ -169,7 +193,9 @@ def _stacked(parts: list[Tensor], rows: int) -> Tensor:
     """`cat`, which copies small tensors several times faster if its result is small."""
     step = SMALL_ELEMENTS * len(parts) // (rows * parts[0].shape[1])
     if step > 8:  # otherwise the second copy costs more than it saves
-        parts = [torch.cat(parts[i : i + step]) for i in range(0, len(parts), step)]
+        starts = range(0, len(parts), step)
+        with torch.inference_mode():  # or autograd would inspect each part
+            parts = [torch.cat(parts[i : i + step]) for i in starts]
     return torch.cat(parts).detach().double()
 
 
@@ -189,3 +215,8 @@ def _refuse(tasks: Tasks, bad: Tensor, problem: str) -> None:
         raise InputError(
             f"{problem} in task {int(tasks.task[row])}, row {int(tasks.position[row])}."
         )
+
+
+def row_noise(Yvar: Tensor | None, noise: Tensor | float) -> Tensor | float:
+    """Each row's known noise variance, or `noise` where it has none."""
+    return noise if Yvar is None else torch.where(Yvar.isnan(), noise, Yvar)

@@ -47,6 +47,8 @@ def parse(lines: list[str], source: str) -> pd.DataFrame:
         raise InputError(f"{source} needs a header row that names its columns.")
     rows, numbers = _split(lines[start:], separator, source, start)
     cells = pd.Series(pc.utf8_trim_whitespace(rows.flatten()), dtype=TEXT)
+    if cells.str.contains("\0", regex=False).any():
+        raise InputError(f"{source} holds NUL characters. It is damaged, or not UTF-8.")
     ends = rows.offsets.to_numpy()
     body, widths = _body(cells, ends, header)
     if (wide := body[widths[body] > len(header)]).size:

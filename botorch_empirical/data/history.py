@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,9 +13,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from botorch_empirical.data.cells import (
     PARAMETER_PREFIX,
+    find_column,
     key,
     listing,
     numbers,
@@ -25,10 +28,12 @@ from botorch_empirical.data.datasets import ExperimentDataset
 from botorch_empirical.data.inference import (
     choose_columns,
     infer_parameter,
+    with_choice_none,
     with_condition,
 )
-from botorch_empirical.data.parameters import Categorical, Integer, Parameter
+from botorch_empirical.data.parameters import Integer, Parameter
 from botorch_empirical.data.runs import (
+    FAILED,
     FINISHED,
     measured_columns,
     read_outcomes,
@@ -40,6 +45,7 @@ from botorch_empirical.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+_EXPORTED = re.compile("params?_")  # by Optuna or scikit-learn
 _TASK_LIKE = {"dataset", "study", "study_name", "task_name", "task_id", "campaign"}
 
 
@@ -53,6 +59,7 @@ class History(Sequence[ExperimentDataset]):
         outcome: The name of the outcome, or the names of several.
         left_out: How many rows were left out, by reason.
         ignored: Why each unused column is not a parameter.
+        failures: For each task, the inputs of the runs that failed.
     """
 
     datasets: Sequence[ExperimentDataset]
@@ -62,6 +69,7 @@ class History(Sequence[ExperimentDataset]):
     maximize: bool
     left_out: Mapping[str, int] = field(default_factory=dict)
     ignored: Mapping[str, str] = field(default_factory=dict)
+    failures: Mapping[str, Tensor] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.datasets)
@@ -82,7 +90,7 @@ class History(Sequence[ExperimentDataset]):
         lines = [
             f"{len(self)} task{'s' * (len(self) != 1)}, {runs} finished runs; "
             f"{'maximize' if self.maximize else 'minimize'} "
-            + ", ".join(outcome_names(self.outcome)),
+            + ", ".join(as_names(self.outcome)),
             "Parameters:",
             textwrap.indent(repr(self.space), "  "),
         ]
@@ -103,10 +111,15 @@ class History(Sequence[ExperimentDataset]):
     def _only(self, places: Sequence[int]) -> History:
         datasets = tuple(self.datasets[i] for i in places)
         tasks = tuple(self.tasks[i] for i in places)
-        return replace(self, datasets=datasets, tasks=tasks, left_out={})
+        failures = {
+            task: self.failures[task] for task in tasks if task in self.failures
+        }
+        return replace(
+            self, datasets=datasets, tasks=tasks, left_out={}, failures=failures
+        )
 
 
-def outcome_names(outcome: str | Sequence[str]) -> list[str]:
+def as_names(outcome: str | Sequence[str]) -> list[str]:
     """One name or several, as a list."""
     return [outcome] if isinstance(outcome, str) else list(outcome)
 
@@ -139,15 +152,17 @@ def read_history(
             "Name the outcome's column with either maximize= or minimize=, "
             "such as minimize='loss'."
         )
-    table, tasks = join_sources(source, task, outcome_names(outcome))
-    outcomes = [require_column(table, name) for name in outcome_names(outcome)]
+    table, tasks = join_sources(source, task, as_names(outcome))
+    outcomes = [require_column(table, name) for name in as_names(outcome)]
     Y, fate = read_outcomes(table, outcomes)
     fate[pd.isna(tasks)] = "without a task"
     unused = [*outcomes, *statuses(table, outcomes)]
-    unused += [require_column(table, name) for name in outcome_names(ignore)]
+    unused += [require_column(table, name) for name in as_names(ignore)]
     rows = _finished(fate)
     measured = measured_columns(table, rows, outcomes[0])
-    table = table.drop(columns=unused)[rows]
+    failed = fate == FAILED
+    table = table.drop(columns=unused)
+    table, failures = table[rows], table[failed]
 
     groups, names = pd.factorize(tasks[rows])
     pooled = _task_like(table) if len(names) == 1 else None
@@ -156,35 +171,43 @@ def read_history(
         if pooled:
             raise InputError(
                 f"Column {pooled!r} seems to name the tasks. Give it as the task "
-                "column (--task), or name the parameters (--param)."
+                "column (task= or --task), or name the parameters (parameters= or "
+                "--param)."
             )
         reasons = choose_columns(table, groups, Y[rows, 0], measured)
         ignored = {name: why for name, why in reasons.items() if why}
         chosen = [name for name in reasons if name not in ignored]
         _announce(chosen, ignored)
         parameters = [name.removeprefix("params_") for name in chosen]
-    space, columns = _build_space(table, parameters)
+    space, columns = _build_space(table, parameters, groups)
     if pooled and pooled not in space.names:
         logger.warning(
-            "All rows are one task. If %r names several, say so (--task).", pooled
+            "All rows are one task. If %r names several, say so (task= or --task).",
+            pooled,
         )
 
     fate[rows] = gaps = _gaps(space, columns, groups, names)
     rows = _finished(fate)
-    task_of_row, names = pd.factorize(tasks[rows])
-    order = torch.from_numpy(task_of_row.argsort(kind="stable"))
-    sizes = np.bincount(task_of_row).tolist()
-    Xs = space.encode(columns[gaps == FINISHED])[order].split(sizes)
-    Ys = torch.from_numpy(Y[rows])[order].split(sizes)
+    Xs = _by_task(space.encode(columns[gaps == FINISHED]), tasks[rows])
+    Ys = _by_task(torch.from_numpy(Y[rows]), tasks[rows])
+    failures = space.select(failures)
+    usable = space.accepts(failures)
     return History(
-        datasets=tuple(map(ExperimentDataset, Xs, Ys)),
-        tasks=tuple(names),
+        datasets=tuple(map(ExperimentDataset, Xs.values(), Ys.values())),
+        tasks=tuple(Xs),
         space=space,
         outcome=outcomes[0] if len(outcomes) == 1 else tuple(outcomes),
         maximize=bool(maximize),
         left_out=dict(Counter(fate[~rows])),
         ignored=ignored,
+        failures=_by_task(space.encode(failures[usable]), tasks[failed][usable]),
     )
+
+
+def _by_task(rows: Tensor, tasks: np.ndarray) -> dict[str, Tensor]:
+    codes, names = pd.factorize(tasks)
+    order = torch.from_numpy(codes.argsort(kind="stable"))
+    return dict(zip(names, rows[order].split(np.bincount(codes).tolist()), strict=True))
 
 
 def _finished(fate: np.ndarray) -> np.ndarray:
@@ -204,7 +227,8 @@ def _announce(chosen: list[str], ignored: dict[str, str]) -> None:
     if not chosen:
         reasons = "; ".join(f"{name}: {why}" for name, why in ignored.items())
         raise InputError(
-            f"No column looks like a parameter ({reasons}). Name them (--param)."
+            f"No column looks like a parameter ({reasons}). Name them "
+            "(parameters= or --param)."
         )
     if PARAMETER_PREFIX.match(chosen[0]):
         if records := [name for name, why in ignored.items() if why == "bookkeeping"]:
@@ -218,18 +242,17 @@ def _announce(chosen: list[str], ignored: dict[str, str]) -> None:
 
 
 def _build_space(
-    table: pd.DataFrame, parameters: Iterable[str | Parameter]
+    table: pd.DataFrame, parameters: Iterable[str | Parameter], task: np.ndarray
 ) -> tuple[SearchSpace, pd.DataFrame]:
     """The space, and the table's columns for it."""
     declared = isinstance(parameters, SearchSpace)
-    built = []
-    for p in [parameters] if isinstance(parameters, str) else parameters:
-        if isinstance(p, str):
-            cells = table[require_column(table, p)]
-            p = infer_parameter(p, cells)
-        built.append(p)
+    given = [parameters] if isinstance(parameters, str) else list(parameters)
+    built = [
+        infer_parameter(p, table[require_column(table, p)]) if isinstance(p, str) else p
+        for p in given
+    ]
     space = SearchSpace(built)
-    optuna_columns = {p.name for p in space if f"params_{p.name}" in table}
+    headers = {p.name: str(find_column(table, p.name)) for p in space}
     table = space.select(table)
     for p in space:
         if isinstance(p, Integer) and not declared:
@@ -239,12 +262,20 @@ def _build_space(
         return space, table
     for i, p in enumerate(built):
         built[i] = p = with_condition(p, built, table)
-        # Optuna writes the choice None as an empty cell.
-        emptied = p.name in optuna_columns and not p.when and table[p.name].hasnans
-        if emptied and isinstance(p, Categorical) and None not in p.choices:
-            sources = table[p.name].notna().groupby(level="source").any()
-            if sources.all():
-                built[i] = replace(p, choices=(*p.choices, None))
+        cells, header = table[p.name], headers[p.name]
+        if p.when or not cells.hasnans or not _EXPORTED.match(header):
+            continue
+        if not cells.notna().groupby(level="source").any().all():
+            continue  # a whole table lacks it, which `_gaps` refuses
+        optuna, inferred = header.startswith("params_"), isinstance(given[i], str)
+        # Optuna and scikit-learn write the choice None as an empty cell.
+        if with_none := with_choice_none(p, cells, few_numbers=inferred and not optuna):
+            built[i] = with_none
+        elif optuna and cells.notna().groupby(task).any().all():
+            # The trial did not use it, for a reason that no `when` can hold.
+            middle = p.decode(p.bounds.mean(0, keepdims=True))[0]
+            logger.warning("Assuming %g for %r where a trial has none.", middle, p.name)
+            table = table.assign(**{p.name: cells.astype(object).fillna(middle)})
     return SearchSpace(built), table
 
 
@@ -262,7 +293,7 @@ def _gaps(
             raise InputError(
                 f"Parameter {p.name!r} is missing from task {listing(lacking)}. Fill "
                 "in the value that was used there, or leave out the parameter "
-                "(--ignore) or the task."
+                "(ignore= or --ignore) or the task."
             )
         fate[missing & (fate == FINISHED)] = f"without {p.name}"
     if (lost := fate[fate != FINISHED]).size:

@@ -49,7 +49,10 @@ _SETTING = re.compile(
     r"|penalty|steps|residence|reaction|fn|function|(init|noise) std)\b"
 )
 _DATE_OR_TIME = r".*\d:\d\d.*|\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ]\w+[-/. ]\d{2,4}"
-_ASK = "Name the parameters (--param), or the columns to ignore (--ignore)."
+_ASK = (
+    "Name the parameters (parameters= or --param), "
+    "or the columns to ignore (ignore= or --ignore)."
+)
 
 
 class _Column:
@@ -113,8 +116,13 @@ def infer_parameter(name: str, cells: pd.Series) -> Parameter:
         refuse_cells(cells, np.isinf(values), "but needs a finite number")
         whole = (values % 1 == 0).all() and values.abs().max() < 1e12
         kind = Integer if whole else Float
-        log = _looks_log(values.to_numpy(), margin=0.5 if whole else 0)
-        return kind(name, values.min(), values.max(), log)
+        low, high, positive = values.min(), values.max(), values[values > 0]
+        # Zero switches off a setting, such as a penalty, that otherwise spans decades.
+        off = low == 0 and high >= 100 * positive.min()
+        spread = (positive if off else values).to_numpy()
+        log = _looks_log(spread, margin=0.5 if whole else 0)
+        offset = float(positive.min()) / 2 if off and log else 0.0
+        return kind(name, low, high, log, offset=offset)
     words = cells[values.isna()].astype(str)
     if values.nunique() > FEW_LEVELS or words.str.fullmatch(r"[\d.,]+").any():
         refuse_cells(
@@ -153,6 +161,19 @@ def with_condition(
     return parameter
 
 
+def with_choice_none(
+    parameter: Parameter, cells: pd.Series, few_numbers: bool
+) -> Categorical | None:
+    """The parameter with None among its choices. `few_numbers` may be choices too."""
+    if isinstance(parameter, Categorical):
+        choices = parameter.choices
+    elif few_numbers and cells.nunique() <= FEW_LEVELS:
+        choices = tuple(sorted({category(cell) for cell in cells.dropna().unique()}))
+    else:
+        return None
+    return Categorical(parameter.name, tuple(dict.fromkeys((*choices, None))))
+
+
 def _looks_log(values: np.ndarray, margin: float) -> bool:
     """Whether log-uniform sampling explains the values clearly better than uniform."""
     low, high = values.min(), values.max()
@@ -188,7 +209,9 @@ def _reason(column: _Column, task: np.ndarray) -> str | None:
     if reason := _no_setting(column):
         return reason
     words, filled = _words(column.name), column.cells.dropna()
-    dated = filled.head(100).astype(str).str.fullmatch(_DATE_OR_TIME).mean() > 0.5
+    text, few = filled.head(100).astype(str), min(FEW_LEVELS, len(filled) / 3)
+    ratios = column.distinct <= few and text.str.fullmatch(r"\d+:\d+").all()  # 80:20
+    dated = text.str.fullmatch(_DATE_OR_TIME).mean() > 0.5 and not ratios
     if filled.dtype.kind in "mM" or (dated and not column.numeric):
         return "dates or durations"
     one_level = np.empty(task.max() + 1, dtype=int)
@@ -197,7 +220,7 @@ def _reason(column: _Column, task: np.ndarray) -> str | None:
         return "constant within each task"
     timed, measured = _DURATION.search(words), column.numeric and _RESULT.search(words)
     if (timed or measured) and not _SETTING.search(words):
-        if column.distinct <= min(FEW_LEVELS, len(filled) / 3):
+        if column.distinct <= few:
             raise InputError(
                 f"Column {column.name!r} is named like a result, but has only "
                 f"{column.distinct} values, like a parameter. {_ASK}"

@@ -43,6 +43,7 @@ class Float(_Named):
     Attributes:
         log: Whether the model sees its logarithm.
         step: If given, only `low + k * step` is valid.
+        offset: Added before the logarithm is taken, so that `low` may be 0.
         when: `(parent, *choices)` if it applies only under those values of another
             parameter.
     """
@@ -51,19 +52,23 @@ class Float(_Named):
     high: float
     log: bool = False
     step: float | None = None
+    offset: float = field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(low=float(self.low), high=float(self.high), log=bool(self.log))
         self._require(math.isfinite(self.high - self.low), "finite bounds")
         self._require(self.low <= self.high, "its low bound below its high bound")
-        self._require(self.low > 0 or not self.log, "positive bounds on a log scale")
+        positive = self.low + self.offset > 0
+        self._require(positive or not self.log, "positive bounds on a log scale")
         self._require(self.step is None or self.step > 0, "a positive step")
 
     def __str__(self) -> str:
         words = [type(self).__name__.lower(), f"{self.low:.6g} to {self.high:.6g}"]
         if self.log:
-            words.append("log scale")
+            words.append(
+                "log scale" + f" offset by {self.offset:g}" * bool(self.offset)
+            )
         if self.step not in (None, type(self).step):
             words.append(f"step {self.step:g}")
         return ", ".join(words)
@@ -73,6 +78,11 @@ class Float(_Named):
         """The `2 x 1` encoded bounds."""
         return self._scaled(np.array([[self.low], [self.high]], dtype=float))
 
+    def accepts(self, cells: pd.Series) -> np.ndarray:
+        """The cells that `encode` takes."""
+        values = numbers(cells).to_numpy()
+        return np.isfinite(values) & ((values + self.offset > 0) | (not self.log))
+
     def encode(self, cells: pd.Series) -> np.ndarray:
         """`n x 1`: the values or their logarithms, whatever the bounds."""
         values = numbers(cells).to_numpy()
@@ -80,27 +90,26 @@ class Float(_Named):
         if self.log:
             refuse_cells(
                 cells,
-                values <= 0,
+                ~self.accepts(cells),
                 "but is on a log scale; declare it as linear when reading the history",
             )
         return self._scaled(values)[:, None]
 
     def decode(self, X: np.ndarray) -> np.ndarray:
         """The valid values nearest to `n x 1` encoded ones."""
-        return self._nearest(np.exp(X[:, 0]) if self.log else X[:, 0])
+        return self._nearest(self._unscaled(X[:, 0]))
 
     def restore(self, X: np.ndarray) -> np.ndarray:
         """The inverse of `encode`, whatever the bounds."""
-        values = np.exp(X[:, 0]) if self.log else X[:, 0]
-        return _rounded(values, values, 13)
+        values = self._unscaled(X[:, 0])
+        return _rounded(values, values + self.offset, 13)
 
     def quantile(self, u: np.ndarray) -> np.ndarray:
         """Valid values, spread evenly on the parameter's scale for `u` in [0, 1]."""
         low, high = self._span()
-        values = low + u * (high - low)
-        values = np.exp(values) if self.log else values
+        values = self._unscaled(low + u * (high - low))
         if self.step is None:  # no more digits than matter, so people can type them
-            reach = (high - low) * (values if self.log else 1)
+            reach = (high - low) * (values + self.offset if self.log else 1)
             values = _rounded(values, reach, digits=4)
         return self._nearest(np.select([u <= 0, u >= 1], [self.low, self.high], values))
 
@@ -123,18 +132,23 @@ class Float(_Named):
 
     def _span(self) -> np.ndarray:
         """The scaled bounds, widened so that the end steps get their fair share."""
-        margin = min((self.step or 0) / 2, self.low / 2 if self.log else math.inf)
+        room = self.low + self.offset if self.log else math.inf
+        margin = min(self.step or 0, room) / 2
         return self._scaled(np.array([self.low - margin, self.high + margin]))
 
     def _scaled(self, values: np.ndarray) -> np.ndarray:
-        return np.log(values) if self.log else values
+        return np.log(values + self.offset) if self.log else values
+
+    def _unscaled(self, values: np.ndarray) -> np.ndarray:
+        return np.exp(values) - self.offset if self.log else values
 
     def _nearest(self, values: np.ndarray) -> np.ndarray:
         if self.step is not None:
             steps = np.rint((values - self.low) / self.step).clip(0, self.count - 1)
             values = self.low + steps * self.step
         # Rounding turns 0.30000000000000004 back into 0.3.
-        return _rounded(values, self.step or values, 13).clip(self.low, self.high)
+        size = self.step or values + self.offset
+        return _rounded(values, size, 13).clip(self.low, self.high) + 0.0  # not -0.0
 
 
 @storable
@@ -203,6 +217,10 @@ class Categorical(_Named):
         labels = [str(category(value)) for value in values]
         found = [places.get(text, places.get(text.casefold(), -1)) for text in labels]
         return np.array(found, dtype=int)[which]
+
+    def accepts(self, cells: pd.Series) -> np.ndarray:
+        """The cells that hold a choice, or a known unseen category."""
+        return self.codes(cells) >= 0
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         """`n x k` one-hot rows. An unseen category is equally far from every choice."""

@@ -10,14 +10,15 @@ import pandas as pd
 
 from botorch_empirical.data.cells import key, numbers, refuse_cells, require_column
 
-FINISHED = "finished"
+FINISHED, FAILED, PRUNED = "finished", "failed", "pruned"
+NO_OUTCOME = "without an outcome"
 _STATUS_NAMES = {"state", "status", "trial_status", "trial_state", "run_status"}
 _FINISHED_WORDS = (
     "complete completed finished done ok success succeeded successful terminated"
 )
 _OTHER_WORDS = {
-    "failed": "fail failed failure error errored crashed diverged timeout killed",
-    "pruned": "pruned early_stopped stopped",
+    FAILED: "fail failed failure error errored crashed diverged timeout killed oom",
+    PRUNED: "pruned early_stopped stopped",
     "abandoned": "abandoned cancelled canceled aborted stale",
     "unfinished": "running waiting pending queued candidate staged scheduled",
 }
@@ -25,7 +26,7 @@ _FATES = dict.fromkeys(_FINISHED_WORDS.split(), FINISHED) | {
     word: fate for fate, words in _OTHER_WORDS.items() for word in words.split()
 }
 # Columns of yes and no. One called "success" or "pruned" may be a metric or a setting.
-_FLAGS = dict.fromkeys(["failed", "crashed", "diverged"], {True: "failed"})
+_FLAGS = dict.fromkeys(["failed", "crashed", "diverged"], {True: FAILED})
 _FLAGS |= dict.fromkeys(["completed", "finished"], {False: "unfinished"})
 _TRUTHS = dict.fromkeys(["true", "yes", "1"], True)
 _TRUTHS |= dict.fromkeys(["false", "no", "0"], False)
@@ -56,18 +57,21 @@ def read_outcomes(
         fate = np.where(
             fate == FINISHED, said.to_numpy(object, na_value=FINISHED), fate
         )
-    columns = []
+    columns, lost = [], np.full(len(table), NO_OUTCOME, dtype=object)
     for name in outcomes:
         cells = table[name]
         values = numbers(cells).to_numpy()
         # A word such as "failed" marks a missing value; "0.8.1" is a slip.
-        words = cells[np.isnan(values) & (fate == FINISHED)].astype("string")
+        unread = np.isnan(values) & (fate == FINISHED)
+        words = cells[unread].astype("string")
         garbled = words.str.contains(r"^[^#]*\d", na=False)
         refuse_cells(words, garbled, "which is not a number")
+        said = _words(words).map(_FATES).to_numpy(object, na_value=FINISHED)
+        lost[unread] = np.where(said == FINISHED, lost[unread], said)
+        lost[np.isinf(values)] = FAILED
         columns.append(np.where(np.isfinite(values), values, np.nan))
     Y = np.stack(columns, axis=-1)
-    fate[np.isnan(Y).all(-1) & (fate == FINISHED)] = "without an outcome"
-    return Y, fate
+    return Y, np.where(np.isnan(Y).all(-1) & (fate == FINISHED), lost, fate)
 
 
 def measured_columns(

@@ -167,6 +167,11 @@ class SearchSpace:
         """The rows in which no value is missing."""
         return ~np.any([self.missing(p, table) for p in self], axis=0)
 
+    def accepts(self, table: pd.DataFrame) -> np.ndarray:
+        """The rows whose every value this space can encode."""
+        usable = [p.accepts(table[p.name]) | ~self.applies(p, table) for p in self]
+        return np.all(usable, axis=0)
+
     def including(self, columns: pd.DataFrame | Mapping[str, Any]) -> SearchSpace:
         """A copy that encodes these columns' unseen categories alike in every call."""
         if isinstance(columns, pd.DataFrame):

@@ -22,7 +22,8 @@ Table: TypeAlias = pd.DataFrame | str | PathLike[str] | Sequence[Mapping[str, An
 PARQUET = {".parquet", ".pq"}
 READABLE = {".csv", ".tsv", ".tab"} | PARQUET
 UNREADABLE = {".xlsx", ".xls", ".ods", ".json", ".jsonl", ".db", ".sqlite3"}
-_COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zip", ".zst", ".tar", ".snappy"}
+_PARQUET_CODECS = {".gzip", ".snappy"}
+_COMPRESSED = {".gz", ".bz2", ".xz", ".zip", ".zst", ".tar"} | _PARQUET_CODECS
 
 
 def read_table(table: Table) -> pd.DataFrame:
@@ -73,20 +74,19 @@ def _read_file(path: Path) -> pd.DataFrame:
         raise InputError(f"There is no file {path}.")
     if format_of(path) in UNREADABLE:
         raise InputError(f"{path} is not a CSV, TSV or Parquet file. Export it as one.")
-    not_text = InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.")
+    parquet = PARQUET & set(map(str.lower, path.suffixes))  # also runs.parquet.zstd
+    if not parquet and path.suffix.lower() in _PARQUET_CODECS:
+        raise InputError(f"Only Parquet files may end in {path.suffix}. Unpack {path}.")
     try:
-        if PARQUET & set(map(str.lower, path.suffixes)):
+        if parquet:
             table = pd.read_parquet(path)
             table = table.reset_index(drop=not any(table.index.names))
             return located(table, str(path))
         with get_handle(path, "r", encoding="utf-8-sig", compression="infer") as file:
-            lines = file.handle.readlines()
-        if any("\0" in line for line in lines):
-            raise not_text
-        return parse(lines, str(path))
+            return parse(file.handle.readlines(), str(path))
     except InputError:
         raise
     except UnicodeDecodeError:
-        raise not_text from None
-    except (OSError, ValueError, EOFError, BadZipFile, csv.Error) as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+    except (OSError, ValueError, EOFError, ImportError, BadZipFile, csv.Error) as error:
         raise InputError(f"{path} cannot be read: {error}") from error

@@ -76,9 +76,10 @@ def variances(kernel: Kernel, X: Tensor) -> Tensor:
     return ones if inner is kernel else kernel.outputscale * ones
 
 
-def matern(A: Tensor, B: Tensor) -> Tensor:
-    """The Matern 5/2 correlations of `... x n x d` inputs, at a lengthscale of 1."""
-    return _Stationary.apply(A, B, A.new_ones(()), True)
+def matern(A: Tensor, B: Tensor, variance: Tensor | None = None) -> Tensor:
+    """The Matern 5/2 kernel of `... x n x d` inputs, at a lengthscale of 1."""
+    scale = A.new_ones(()) if variance is None else variance
+    return _Stationary.apply(A, B, scale, True)
 
 
 def _stationary_part(kernel: Kernel, X: Tensor) -> Kernel | None:

@@ -1,6 +1,9 @@
-"""Checks of the modules and points that users give to the estimators."""
+"""Checks of the modules, points and numbers that users give to the estimators."""
 
 from __future__ import annotations
+
+import math
+from numbers import Integral, Real
 
 from gpytorch.kernels import Kernel, ScaleKernel
 from gpytorch.means import Mean
@@ -46,3 +49,17 @@ def check_points(
     if not Z.isfinite().all():
         raise InputError(f"{name} holds NaN or infinity.")
     return Z.detach().to(X, copy=True)
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be an integer from {least} up, not {value!r}.")
+
+
+def check_number(name: str, value: object, most: float = math.inf) -> float:
+    """The value of an option that must be one finite number from 0 to `most`."""
+    number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    if isinstance(number, Real) and 0 <= float(number) <= min(most, 1e300):
+        return float(number)
+    allowed = "finite and not negative" if most == math.inf else f"from 0 to {most}"
+    raise InputError(f"{name} must be one number, {allowed}, not {value!r}.")

@@ -72,6 +72,7 @@ class EMPriorContainer(Storable):
         self, train_X: Tensor, train_Y: Tensor, train_Yvar: Tensor | None = None
     ) -> Model:
         """The BoTorch model of a new task with these observations."""
+        # The one upward import: every kind of prior can be conditioned.
         from botorch_empirical.models.em_gp import EMEmpiricalGaussianProcess
 
         return EMEmpiricalGaussianProcess(train_X, train_Y, self, train_Yvar=train_Yvar)

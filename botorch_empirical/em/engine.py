@@ -68,9 +68,9 @@ def _fastest_steps(
     return dense_steps(layout, options, start, count)
 
 
-def _finished(Sigma: Tensor, K: Tensor, options: EMOptions) -> Tensor:
+def _finished(Sigma: Tensor, K_ZZ: Tensor, options: EMOptions) -> Tensor:
     if options.final_shrinkage:
-        Sigma = shrink(Sigma, K, options.final_shrinkage)
+        Sigma = shrink(Sigma, K_ZZ, options.final_shrinkage)
     if options.final_variance is not None:
         Sigma = Sigma * (options.final_variance / Sigma.diagonal().mean())
     return Sigma
@@ -79,8 +79,8 @@ def _finished(Sigma: Tensor, K: Tensor, options: EMOptions) -> Tensor:
 def dense_steps(
     layout: Layout,
     options: EMOptions,
-    start: Moments | None = None,
-    count: Tensor | None = None,
+    start: Moments | None,
+    count: Tensor | None,
 ) -> Iterator[tuple[Moments, Tensor]]:
     """Each step's result, with the deviance at its start."""
     moments = start or initial_moments(layout, options)
@@ -94,11 +94,11 @@ def dense_steps(
 
 
 def initial_moments(layout: Layout, options: EMOptions) -> Moments:
-    mu, K = layout.base
+    mu, K_ZZ = layout.base
     if options.init_mode == "naive":
         return Moments(torch.zeros_like(mu), torch.diag(torch.ones_like(mu)))
     if options.nugget and not isinstance(layout, InducingLayout):
-        return Moments(mu, add_diagonal(K, options.nugget))
+        return Moments(mu, add_diagonal(K_ZZ, options.nugget))
     return layout.base
 
 
@@ -110,10 +110,10 @@ def maximize(
     options: EMOptions,
 ) -> Moments:
     """The M-step. After a naive start, the two priors take I in place of k(Z, Z)."""
-    count, pull = weights.count.sum(), weights.pull.sum()
+    count, pull = weights.totals
     delta = statistics.shift / pull
-    mu, centring = current.mu + delta, -pull * delta
-    scatter = statistics.scatter.addr(centring, delta)
+    mu = current.mu + delta
+    scatter = statistics.scatter.addr(statistics.shift, delta, alpha=-1)
     centre = base
     if options.init_mode == "naive":
         centre = Moments(base.mu, torch.diag(torch.ones_like(mu)))
@@ -128,7 +128,7 @@ def maximize(
         Sigma = scatter / count
     if options.covariance_shrinkage:
         Sigma = shrink(Sigma, base.Sigma, options.covariance_shrinkage)
-    return Moments(mu, (Sigma + Sigma.T).div_(2))
+    return Moments(mu, (Sigma + Sigma.T).mul_(0.5))
 
 
 def mean_prior(average: Tensor, covariance: Tensor, base: Moments) -> Tensor:
@@ -139,15 +139,15 @@ def mean_prior(average: Tensor, covariance: Tensor, base: Moments) -> Tensor:
 
 
 def inverse_wishart(
-    scatter: Tensor, count: Tensor, K: Tensor, strength: float
+    scatter: Tensor, count: Tensor, K_ZZ: Tensor, strength: float
 ) -> Tensor:
-    """The most probable covariance under an inverse-Wishart prior with mode `K`."""
-    return (scatter + strength * K) / (count + strength)
+    """The most probable covariance under an inverse-Wishart prior with mode `K_ZZ`."""
+    return (scatter + strength * K_ZZ) / (count + strength)
 
 
-def shrink(Sigma: Tensor, K: Tensor, amount: float) -> Tensor:
-    """Move `Sigma` towards the multiple of `K` that has the same trace."""
-    return (Sigma * (1 - amount)).addcmul_(K, amount * Sigma.trace() / K.trace())
+def shrink(Sigma: Tensor, K_ZZ: Tensor, amount: float) -> Tensor:
+    """Move `Sigma` towards the multiple of `K_ZZ` that has the same trace."""
+    return (Sigma * (1 - amount)).addcmul_(K_ZZ, amount * Sigma.trace() / K_ZZ.trace())
 
 
 @torch.no_grad()

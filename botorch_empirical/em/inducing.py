@@ -7,7 +7,7 @@ kernel, plus the observation noise. Each task is whitened by R once.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -17,9 +17,8 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import Tensor
 
-from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.data.datasets import CHUNK_ELEMENTS, Tasks, row_noise
 from botorch_empirical.em.base import Moments, gram
-from botorch_empirical.em.ragged import row_noise
 from botorch_empirical.em.statistics import (
     Distances,
     Layout,
@@ -45,6 +44,7 @@ MAX_EXACT_ROWS = 2048  # the R of a longer task is taken to be block-diagonal
 BLOCK_ROWS = 256
 BATCH_ELEMENTS = 2**20
 KEPT_ELEMENTS = 2**27  # reductions beyond 1 GB are made anew at each step
+SHARED_ELEMENTS = 2**24  # and the first step's factors beyond 128 MB
 
 
 class Short(NamedTuple):
@@ -55,14 +55,16 @@ class Short(NamedTuple):
     r: Tensor  # b x n x 1
     log_det: Tensor  # of R
 
-    def solve(self, v: Moments) -> tuple[Tensor, Tensor, Distances]:
-        """The inverse factor of S, the whitened residual, and the distances."""
-        S = self.A @ v.Sigma @ self.A.mT
+    def factor(self, Sigma: Tensor) -> Tensor:
+        """The inverse factor of `S = A Sigma A^T + I`."""
+        S = self.A @ Sigma @ self.A.mT
         diagonal(S).add_(1)
-        W = inverse_factor(S)
-        white = W @ (self.r - self.A @ v.mu[:, None])
-        squares = white.square().sum((1, 2))
-        return W, white, Distances(squares, self.log_det - log_det(W))
+        return inverse_factor(S)
+
+    def solve(self, W: Tensor, mu: Tensor) -> tuple[Tensor, Tensor]:
+        """`A^T S^-1 e` and `e^T S^-1 e`, for the errors `e = r - A mu`."""
+        white = W @ (self.r - self.A @ mu[:, None])
+        return (white.mT @ W @ self.A)[:, 0], white.square().sum((1, 2))
 
 
 class Long(NamedTuple):
@@ -74,15 +76,24 @@ class Long(NamedTuple):
     rr: Tensor  # b
     log_det: Tensor  # of R
 
-    def solve(
-        self, mu: Tensor, prior_precision: Tensor, prior_log_det: Tensor
-    ) -> tuple[Tensor, Tensor, Distances]:
-        """A root of the posterior covariance, the whitened pull, the distances."""
-        W = inverse_factor(self.AA + prior_precision)
+    def factor(self, prior_precision: Tensor) -> Tensor:
+        """A root of the posterior covariance."""
+        return inverse_factor(self.AA + prior_precision)
+
+    def solve(self, W: Tensor, mu: Tensor) -> tuple[Tensor, Tensor]:
+        """The posterior mean less `mu`, and the squared distance of r."""
         pull = self.Ar - self.AA @ mu
         white = W @ pull[..., None]
         squares = self.rr - (self.Ar + pull) @ mu - white.square().sum((1, 2))
-        return W, white, Distances(squares, prior_log_det + self.log_det - log_det(W))
+        return (white.mT @ W)[:, 0], squares
+
+
+class Factored(NamedTuple):
+    """A batch, with the part of its E-step that depends on Sigma alone."""
+
+    batch: Short | Long
+    W: Tensor
+    log_det: Tensor  # of each task's covariance
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,31 +104,35 @@ class InducingLayout(Layout):
     root: Tensor  # L
 
     def distances(self, moments: Moments) -> Distances:
-        solved = self._solved(self.whitened(moments))
-        tasks, parts = zip(*((batch.task, d) for batch, _, _, d in solved), strict=True)
-        return in_task_order(list(tasks), list(parts))
+        v, factored = self._under(moments)
+        tasks, parts = [], []
+        for batch, W, log_det_S in factored:
+            tasks.append(batch.task)
+            parts.append(Distances(batch.solve(W, v.mu)[1], log_det_S))
+        return in_task_order(tasks, parts)
+
+    def shifts(self, moments: Moments) -> Tensor:
+        v, factored = self._under(moments)
+        d = v.mu.new_empty(len(self.sizes), len(self.Z))
+        for batch, W, _ in factored:
+            solved = batch.solve(W, v.mu)[0]
+            d[batch.task] = solved @ v.Sigma if isinstance(batch, Short) else solved
+        return d @ self.root.T
 
     def expect(self, moments: Moments, weights: Weights) -> Statistics:
-        v = self.whitened(moments)
+        v, factored = self._under(moments)
         a, shift = torch.zeros_like(v.mu), torch.zeros_like(v.mu)
         P, scatter = torch.zeros_like(v.Sigma), torch.zeros_like(v.Sigma)
         deviance = a.new_zeros(())
-        counted = bool(weights.count.any())  # if not, the costly covariances are spared
-        for batch, W, white, distances in self._solved(v):
-            these = weights.of(batch.task)
-            count, pull = these.count, these.pull
-            solved = (white.mT @ W)[:, 0]
+        for batch, W, log_det_S in factored:
+            these, (solved, squares) = weights.of(batch.task), batch.solve(W, v.mu)
+            total, outer = these.pull @ solved, (solved.T * these.pull) @ solved
             if isinstance(batch, Short):
-                alpha = (solved[:, None] @ batch.A)[:, 0]
-                a, P = a + pull @ alpha, P.addmm(alpha.T * pull, alpha)
-                if counted:
-                    P = P - _weighted_square(W @ batch.A, count)
+                a, P = a + total, P + outer - _weighted_square(W @ batch.A, these.count)
             else:
-                shift = shift + pull @ solved
-                scatter = scatter.addmm(solved.T * pull, solved)
-                if counted:
-                    scatter = scatter + _weighted_covariance(W, count)
-            deviance += these.deviance(distances)
+                shift = shift + total
+                scatter = scatter + outer + _weighted_covariance(W, these.count)
+            deviance += these.deviance(Distances(squares, log_det_S))
         short = weights.count[self.sizes <= self._short]
         if len(short):
             sums = posterior_sums(v.Sigma, a, P, short.sum())
@@ -130,21 +145,27 @@ class InducingLayout(Layout):
         mu = whiten(self.root, (moments.mu - self.base.mu)[:, None])[:, 0]
         return Moments(mu, whiten_covariance(self.root, moments.Sigma))
 
-    def features(self, X: Tensor) -> Tensor:
-        """`k(X, Z) L^-T`, of shape `... x M` for `... x d` inputs."""
-        cross = gram(self.kernel, X.flatten(0, -2), self.Z)
-        return whiten(self.root, cross.T).T.reshape(*X.shape[:-1], -1)
+    def _under(self, moments: Moments) -> tuple[Moments, Iterable[Factored]]:
+        v = self.whitened(moments)
+        small = len(self.sizes) * len(self.Z) ** 2 <= SHARED_ELEMENTS
+        shared = small and moments.Sigma is self.base.Sigma
+        return v, self._at_base if shared else self._factored(v.Sigma)
 
-    def _solved(
-        self, v: Moments
-    ) -> Iterator[tuple[Short | Long, Tensor, Tensor, Distances]]:
+    @cached_property
+    def _at_base(self) -> list[Factored]:
+        """Every fold of a validation starts here."""
+        return list(self._factored(self.whitened(self.base).Sigma))
+
+    def _factored(self, Sigma: Tensor) -> Iterator[Factored]:
         prior = None
         for batch in self._reduced():
             if isinstance(batch, Short):
-                yield batch, *batch.solve(v)
+                W = batch.factor(Sigma)
+                yield Factored(batch, W, batch.log_det - log_det(W))
                 continue
-            prior = prior or inverse(v.Sigma)
-            yield batch, *batch.solve(v.mu, *prior)
+            precision, log_det_Sigma = prior = prior or inverse(Sigma)
+            W = batch.factor(precision)
+            yield Factored(batch, W, log_det_Sigma + batch.log_det - log_det(W))
 
     def _reduced(self) -> Iterator[Short | Long]:
         yield from self._kept
@@ -186,7 +207,7 @@ class InducingLayout(Layout):
         if b <= M and (X[0] == X).all() and (noise == noise[0]).all():  # one R for all
             X, Y, noise = X[:1], Y.transpose(0, 2), noise[:1]
         width = n if n <= MAX_EXACT_ROWS else BLOCK_ROWS
-        size = max(1, BATCH_ELEMENTS // (width * max(width, M)))
+        size = max(1, CHUNK_ELEMENTS // (width * max(width, M)))
         parts = zip(X.split(size), Y.split(size), noise.split(size), strict=True)
         sums = [self._sums(*part, width) for part in parts]
         G, log_det_R = map(torch.cat, zip(*sums, strict=True))
@@ -207,7 +228,7 @@ class InducingLayout(Layout):
         self, X: Tensor, Y: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
         """`R^-1/2 [features, residuals]` of `b x n x t` outcomes, and `log det R`."""
-        features = self.features(X)
+        features = features_at(self.kernel, self.Z, self.root, X)
         appended = torch.cat([features, Y - self.mean(X)[..., None]], -1).mT
 
         def columns(part: slice) -> Tensor:
@@ -220,6 +241,12 @@ class InducingLayout(Layout):
         panels = factor_panels(columns, X.shape[1])
         white = [panel.below[:, -appended.shape[1] :] for panel in panels]
         return torch.cat(white, -1).mT, 2 * pivots(panels).log().sum(-1)
+
+
+def features_at(kernel: Kernel, Z: Tensor, L: Tensor, X: Tensor) -> Tensor:
+    """`k(X, Z) L^-T`, of shape `... x M` for `... x d` inputs."""
+    cross = gram(kernel, X.flatten(0, -2), Z)
+    return whiten(L, cross.T).T.reshape(*X.shape[:-1], -1)
 
 
 def _weighted_square(root: Tensor, weights: Tensor) -> Tensor:

@@ -56,9 +56,8 @@ def build_layout(
 
 def _distinct_inputs(tasks: Tasks) -> tuple[Tensor, Tensor]:
     """`distinct_rows`, of the longest task alone if all tasks begin as it does."""
-    size, task = tasks.sizes.max(0)
-    longest = tasks.X[int(tasks.starts[task]) :][: int(size)]
-    if not longest.index_select(0, tasks.position).equal(tasks.X):
+    longest = tasks.longest_inputs()
+    if not tasks.are_prefixes_of(longest):
         return distinct_rows(tasks.X)
     Z, index = distinct_rows(longest)
     return Z, index.take(tasks.position)

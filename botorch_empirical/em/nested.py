@@ -48,6 +48,11 @@ class PrefixLayout(Layout):
         log_dets = 2 * diagonal(L).log().cumsum(0)
         return Distances(torch.cat(squares), log_dets[self.sizes - 1])
 
+    def shifts(self, moments: Moments) -> Tensor:
+        L = self._factor(moments.Sigma)
+        gain = whiten(L, self._ordered(moments.Sigma))
+        return torch.cat([white @ gain for _, white in self._whitened(moments.mu, L)])
+
     def expect(self, moments: Moments, weights: Weights) -> Statistics:
         L = self._factor(moments.Sigma)
         a, outer = torch.zeros_like(moments.mu), torch.zeros_like(moments.Sigma)
@@ -103,7 +108,7 @@ class PrefixLayout(Layout):
         self, Sigma: Tensor, L: Tensor, a: Tensor, outer: Tensor, reaching: Tensor
     ) -> Statistics:
         P, gain = add_diagonal(outer, -reaching), whiten(L, self._ordered(Sigma))
-        deviance = outer.trace() + 2 * reaching @ diagonal(L).log()
+        deviance = outer.trace().add(reaching.dot(diagonal(L).log()), alpha=2)
         return Statistics(*posterior_sums(Sigma, a, P, reaching[0], gain), deviance)
 
     def _factor(self, Sigma: Tensor) -> Tensor:

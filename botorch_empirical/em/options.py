@@ -1,13 +1,10 @@
-"""The options that steer EM, and checks for single numbers."""
+"""The options that steer EM."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from numbers import Integral, Real
 
-from torch import Tensor
-
+from botorch_empirical.em.checks import check_count, check_number
 from botorch_empirical.errors import InputError
 
 
@@ -64,17 +61,3 @@ class EMOptions:
                 f"but it is {self.iw_nu}."
             )
         return (M + 2 if self.iw_nu is None else self.iw_nu) + M + 1
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be an integer from {least} up, not {value!r}.")
-
-
-def check_number(name: str, value: object, most: float = math.inf) -> float:
-    """The value of an option that must be one finite number from 0 to `most`."""
-    number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
-    if isinstance(number, Real) and 0 <= float(number) <= min(most, 1e300):
-        return float(number)
-    allowed = "finite and not negative" if most == math.inf else f"from 0 to {most}"
-    raise InputError(f"{name} must be one number, {allowed}, not {value!r}.")

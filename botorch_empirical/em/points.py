@@ -11,6 +11,7 @@ from botorch_empirical.em.base import gram
 
 RESOLUTION = 2.0**-30  # inputs this close, as a share of a column's range, are one
 MAX_CANDIDATES = 4096
+LOOK_AHEAD = 24  # likely pivots, whose kernel rows one call computes
 
 
 def hash_rows(codes: Tensor) -> Tensor:
@@ -68,13 +69,16 @@ def greedy_log_det(X: Tensor, kernel: Kernel, count: int) -> Tensor:
     unexplained = kernel(X, diag=True).clone()
     negligible = 1e-6 * unexplained.max()
     factor = X.new_zeros(min(count, len(X)), len(X))
-    chosen = []
+    chosen: list[int] = []
+    rows: dict[int, Tensor] = {}
     for j in range(len(factor)):
-        variance, pivot = unexplained.max(0)
+        variance, place = unexplained.max(0)
         if j and variance <= negligible:
             break
-        row = gram(kernel, X[pivot, None], X)[0] - factor[:j, pivot] @ factor[:j]
-        factor[j] = row / variance.sqrt()
+        if (pivot := int(place)) not in rows:
+            likely = [pivot, *unexplained.topk(min(LOOK_AHEAD, len(X)))[1].tolist()]
+            rows = dict(zip(likely, gram(kernel, X[likely], X), strict=True))
+        factor[j] = (rows[pivot] - factor[:j, pivot] @ factor[:j]) / variance.sqrt()
         unexplained -= factor[j].square()
         chosen.append(pivot)
-    return X[torch.stack(chosen)]
+    return X[chosen]

@@ -11,9 +11,9 @@ from gpytorch.means import Mean
 from torch import Tensor
 
 from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
-from botorch_empirical.em.checks import check_modules, check_points
+from botorch_empirical.em.checks import check_modules, check_number, check_points
 from botorch_empirical.em.container import EMPriorContainer
-from botorch_empirical.em.options import EMOptions, check_number
+from botorch_empirical.em.options import EMOptions
 from botorch_empirical.em.plan import make_plan
 from botorch_empirical.em.tuning import Tuner
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from botorch_empirical.data.datasets import CHUNK_ELEMENTS, Tasks
+from botorch_empirical.data.datasets import CHUNK_ELEMENTS, Tasks, row_noise
 from botorch_empirical.em.base import Moments
 from botorch_empirical.em.points import hash_rows
 from botorch_empirical.em.statistics import (
@@ -19,7 +19,14 @@ from botorch_empirical.em.statistics import (
     in_task_order,
     posterior_sums,
 )
-from botorch_empirical.gaussian import cholesky, diagonal, inverse, log_det, whiten
+from botorch_empirical.gaussian import (
+    cholesky,
+    diagonal,
+    inverse,
+    log_det,
+    solve_transposed,
+    whiten,
+)
 
 
 @dataclass(frozen=True)
@@ -41,13 +48,18 @@ class RaggedLayout(Layout):
     batches: list[Batch]
 
     def distances(self, moments: Moments) -> Distances:
-        parts = []
-        for batch in self.batches:
-            S = moments.Sigma.take(batch.pairs(len(self.Z)))
-            L = cholesky(self._noisy(batch, S))
-            white = whiten(L, (batch.y - moments.mu[batch.index][:, None]).mT)
-            parts.append(_distances(white.square().sum(-2), log_det(L)))
+        parts = [
+            _distances(white.square().sum(-2), log_det(L))
+            for _, L, white in self._whitened(moments)
+        ]
         return in_task_order([batch.task for batch in self.batches], parts)
+
+    def shifts(self, moments: Moments) -> Tensor:
+        a = moments.mu.new_zeros(len(self.sizes), len(self.Z))
+        for batch, L, white in self._whitened(moments):
+            places = batch.task[:, None], batch.index[..., None]
+            a.index_put_(places, solve_transposed(L, white), accumulate=True)
+        return a @ moments.Sigma
 
     def expect(self, moments: Moments, weights: Weights) -> Statistics:
         (mu, Sigma), M = moments, len(self.Z)
@@ -68,14 +80,16 @@ class RaggedLayout(Layout):
         shift, scatter = posterior_sums(Sigma, a, P.view(M, M), weights.count.sum())
         return Statistics(shift, scatter, deviance)
 
+    def _whitened(self, moments: Moments) -> Iterator[tuple[Batch, Tensor, Tensor]]:
+        """Each batch, its factors, and its `b x n x t` whitened residuals."""
+        mu, Sigma = moments
+        for batch in self.batches:
+            L = cholesky(self._noisy(batch, Sigma.take(batch.pairs(len(mu)))))
+            yield batch, L, whiten(L, (batch.y - mu[batch.index][:, None]).mT)
+
     def _noisy(self, batch: Batch, S: Tensor) -> Tensor:
         diagonal(S).add_(row_noise(batch.Yvar, self.noise))
         return S
-
-
-def row_noise(Yvar: Tensor | None, noise: Tensor | float) -> Tensor | float:
-    """Each row's known noise variance, or `noise` where it has none."""
-    return noise if Yvar is None else torch.where(Yvar.isnan(), noise, Yvar)
 
 
 def ragged_layout(

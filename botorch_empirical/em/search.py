@@ -60,7 +60,7 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-class Search:
+class Optimiser:
     """An objective as a function of one flat vector of coordinates."""
 
     def __init__(self, objective: Objective, variables: list[Variable]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 import torch
@@ -37,6 +37,10 @@ class Weights:
 
     count: Tensor
     pull: Tensor
+
+    @cached_property
+    def totals(self) -> tuple[Tensor, Tensor]:
+        return self.count.sum(), self.pull.sum()
 
     def of(self, task: Tensor) -> Weights:
         return Weights(self.count[task], self.pull[task])
@@ -84,6 +88,10 @@ class Layout(ABC):
     @abstractmethod
     def distances(self, moments: Moments) -> Distances:
         """How well `moments` explain each task."""
+
+    @abstractmethod
+    def shifts(self, moments: Moments) -> Tensor:
+        """The `K x M` posterior means of the tasks, less mu."""
 
     @abstractmethod
     def expect(self, moments: Moments, weights: Weights) -> Statistics:

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from botorch_empirical.data.datasets import Tasks
+from botorch_empirical.data.datasets import Tasks, row_noise
 from botorch_empirical.draws import permutation, seeded, uniform
 from botorch_empirical.em.points import row_keys
-from botorch_empirical.em.ragged import row_noise
 from botorch_empirical.gaussian import LOG_2PI, add_diagonal, log_density
 
 BATCH_ELEMENTS = 2**20

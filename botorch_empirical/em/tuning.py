@@ -26,7 +26,7 @@ from botorch_empirical.em.folds import FOLDS, SUBSET_SIZE, Folds, make_folds
 from botorch_empirical.em.options import EMOptions
 from botorch_empirical.em.probe import Prediction
 from botorch_empirical.em.scaling import outcome_unit
-from botorch_empirical.em.search import Search, Variable, positive
+from botorch_empirical.em.search import Optimiser, Variable, positive
 from botorch_empirical.em.subsets import (
     Subsets,
     draw_subsets,
@@ -200,7 +200,7 @@ def _maximum(
 ) -> tuple[float, list[float]]:
     """The best log-likelihood per observation, in units of the spread, and where."""
     values, offset = [v.parameter for v in variables], math.log(variance) / 2
-    best = Search(lambda: [score(*values) + offset], variables).lbfgs(25, 1e-4)
+    best = Optimiser(lambda: [score(*values) + offset], variables).lbfgs(25, 1e-4)
     return best, [value.item() for value in values]
 
 

@@ -24,8 +24,7 @@ def add_diagonal(A: Tensor, values: Tensor | float) -> Tensor:
 
 def try_cholesky(A: Tensor) -> tuple[Tensor, Tensor]:
     """Lower factors, and which of them failed."""
-    # LAPACK's upper routine is the faster, and this order spares a transposing copy.
-    U, info = torch.linalg.cholesky_ex(A.mT, upper=True)
+    U, info = torch.linalg.cholesky_ex(A, upper=True)  # LAPACK's faster routine
     return U.mT, info > 0
 
 
@@ -88,13 +87,6 @@ def whitener(L: Tensor) -> Tensor:
 def log_det(L: Tensor) -> Tensor:
     """`log det(L L^T)`."""
     return 2 * diagonal(L).log().sum(-1)
-
-
-def leading_modes(covariance: Tensor, rank: int | None = None) -> Tensor:
-    """`n x r` eigenvectors times the roots of their eigenvalues, largest first."""
-    values, vectors = torch.linalg.eigh(covariance)
-    kept = max(1, int((values > 1e-14 * values[-1]).sum()))
-    return (vectors * values.clamp_min(0).sqrt()).flip(1)[:, :kept][:, :rank]
 
 
 def symmetric_product(A: Tensor, B: Tensor) -> Tensor:

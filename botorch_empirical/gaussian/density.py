@@ -34,6 +34,11 @@ def log_density(residual: Tensor, covariance: Tensor) -> Tensor:
     return _density(whiten(L, residual[..., None]), log_det(L))
 
 
+def normal_log_density(white: Tensor, deviation: Tensor) -> Tensor:
+    """The log-density of errors that lie `white` deviations from their mean."""
+    return -(white.square() + LOG_2PI) / 2 - deviation.log()
+
+
 def expected_deviance(mean: Tensor, root: Tensor, S: Tensor) -> tuple[Tensor, Tensor]:
     """The mean of `r^T S^-1 r` over r from `N(mean, root root^T)`, and `log det S`.
 
@@ -64,7 +69,7 @@ class _LogDensity(torch.autograd.Function):
 
 
 class _ExpectedDeviance(torch.autograd.Function):
-    """It solves, as an inverse would round too much for a kernel without noise."""
+    """Uses solves: an inverse loses too many digits for a kernel without noise."""
 
     @staticmethod
     def forward(

@@ -9,6 +9,7 @@ import base64
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from ax.generation_strategy.transition_criterion import TransitionCriterion
 from ax.storage.json_store.registry import CORE_DECODER_REGISTRY, CORE_ENCODER_REGISTRY
 
 from botorch_empirical.data.cells import listing
-from botorch_empirical.data.history import History, outcome_names
+from botorch_empirical.data.history import History, as_names
 from botorch_empirical.data.parameters import Categorical, Float, Integer, Parameter
 from botorch_empirical.errors import InputError
 from botorch_empirical.integrations.common import (
@@ -66,7 +67,7 @@ def history_from_experiments(
     searches = [replace(s, parameters=[*map(_stepped, s.parameters)]) for s in searches]
     metrics = _objective(past[0]).metric_names if past else []
     outcome = metrics[0] if len(metrics) == 1 else "objective"
-    return history_from_searches(searches, outcome, outcome_names(ignore))
+    return history_from_searches(searches, outcome, as_names(ignore))
 
 
 def empirical_strategy(prior: EmpiricalPrior, seed: int = 0) -> GenerationStrategy:
@@ -78,7 +79,7 @@ class EmpiricalNode(ExternalGenerationNode):
     """Generates trials under an empirical prior, from the first one on.
 
     It works in raw units, outside Ax's transforms, and respects parameter constraints
-    and fixed parameters. Trials that have not completed count as pending.
+    and fixed parameters. Failed and stopped trials count as worse than the best one.
 
     Args:
         prior: From `prior_from_experiments`, or any prior with named parameters. If
@@ -128,12 +129,13 @@ class EmpiricalNode(ExternalGenerationNode):
             for name, p in parameters.items()
             if name not in space.names
         }
+        constrained = self._ax_space.parameter_constraints
         values = constants | next_settings(
             self.prior,
             search,
             space.changed([parameters[name] for name in space.names]),
             self.seed + len(search.settings),
-            lambda rows: self._feasible(rows.assign(**constants)),
+            partial(self._violation, constants) if constrained else None,
         )
         for name, p in self._ax_space.parameters.items():
             if isinstance(p, ax_parameters.DerivedParameter):
@@ -146,13 +148,13 @@ class EmpiricalNode(ExternalGenerationNode):
         self._fixed = {} if fixed is None else fixed.parameters
         return super()._gen(*args, **kwargs)
 
-    def _feasible(self, rows: pd.DataFrame) -> np.ndarray:
-        feasible = np.ones(len(rows), dtype=bool)
+    def _violation(self, constants: dict[str, Any], rows: pd.DataFrame) -> np.ndarray:
+        rows, excesses = rows.assign(**constants), []
         for constraint in self._ax_space.parameter_constraints:
             weights = pd.Series(constraint.constraint_dict)
             totals = rows[weights.index].astype(float) @ weights
-            feasible &= totals.to_numpy() <= constraint.bound
-        return feasible
+            excesses.append(totals.to_numpy() - constraint.bound)
+        return np.max(excesses, axis=0)
 
 
 def _objective(experiment: Experiment) -> Any:
@@ -175,8 +177,8 @@ def _as_search(experiment: Experiment, data: Data) -> Search:
             weight * means.get((trial.index, arm.name, metric), math.nan)
             for metric, weight in objective.metric_weights
         )
-        final = trial.status.is_completed and math.isfinite(score)
-        return (score if maximize else -score) if final else math.nan
+        value = score if maximize else -score
+        return value if trial.status.is_completed else math.nan
 
     return Search(
         name=experiment.name if experiment.has_name else "experiment",

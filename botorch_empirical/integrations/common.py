@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +13,10 @@ import pandas as pd
 from botorch_empirical.data.cells import listing
 from botorch_empirical.data.history import History, read_history
 from botorch_empirical.data.parameters import Categorical, Float, Integer, Parameter
+from botorch_empirical.data.runs import read_outcomes
 from botorch_empirical.data.space import SearchSpace
 from botorch_empirical.errors import InputError
+from botorch_empirical.workflow.evolution import Rating
 from botorch_empirical.workflow.named import (
     ExhaustedError,
     Trials,
@@ -35,7 +37,7 @@ class Search:
     Attributes:
         parameters: Its parameters. A name may recur with other ranges.
         settings: Each trial's parameter values.
-        values: Each trial's final value; NaN if it has none.
+        values: Each trial's final value; NaN if it has none, or infinite.
         states: Each trial's state, in its library's words.
     """
 
@@ -97,17 +99,18 @@ def next_settings(
     search: Search,
     domain: SearchSpace,
     seed: int,
-    feasible: Callable[[pd.DataFrame], np.ndarray] | None = None,
+    violation: Rating | None = None,
 ) -> dict[str, Any]:
     """The next trial's values. Once every setting has been tried, one is repeated."""
     space = named_space(prior)
     rows = pd.DataFrame(list(search.settings), columns=space.names, dtype=object)
-    complete = space.complete(rows)
-    trials = Trials(rows[complete], search.oriented(prior.maximize)[complete, None])
+    results = {"state": search.states, "value": search.oriented(prior.maximize)}
+    trials = Trials(rows, *read_outcomes(pd.DataFrame(results), ["value"]))
+    trials = trials.only(space.including(rows).accepts(rows))
     try:
-        row = next_row(prior, trials, domain, seed, feasible)
+        row = next_row(prior, trials, domain, seed, violation)
     except ExhaustedError:
-        row = next_row(prior, trials, domain, seed, feasible, repeat=True)
+        row = next_row(prior, trials, domain, seed, violation, repeat=True)
     (values,) = row.to_dict("records")
     return {p.name: values[p.name] for p in domain if domain.applies(p, row)[0]}
 

@@ -16,15 +16,20 @@ from torch import Tensor
 from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
 from botorch_empirical.draws import seeded
 from botorch_empirical.em.base import Moments
-from botorch_empirical.em.checks import check_modules, check_points
+from botorch_empirical.em.checks import (
+    check_count,
+    check_modules,
+    check_number,
+    check_points,
+)
 from botorch_empirical.em.container import EMPriorContainer
 from botorch_empirical.em.inducing import InducingLayout
-from botorch_empirical.em.options import EMOptions, check_count, check_number
+from botorch_empirical.em.options import EMOptions
 from botorch_empirical.em.plan import Plan, make_plan, usable_tasks
 from botorch_empirical.em.points import distinct_rows, greedy_log_det
 from botorch_empirical.em.pretrain import checked_tuner
 from botorch_empirical.em.scaling import match_units, outcome_unit, scaled
-from botorch_empirical.em.search import Search, linear
+from botorch_empirical.em.search import Optimiser, linear
 from botorch_empirical.em.subsets import Subsets, draw_rows, sample_tasks
 from botorch_empirical.em.tuning import Tuner
 from botorch_empirical.learning.likelihood import observed_log_likelihoods
@@ -156,10 +161,10 @@ class KernelStep:
             yield Z.new_tensor(math.log(unit)) + hyperprior  # free of units
 
         if self.use_adam:
-            Search(objective, variables).adam(self.adam_steps, self.adam_lr)
+            Optimiser(objective, variables).adam(self.adam_steps, self.adam_lr)
         else:
             tolerance = 1e-7 if self.move_points else 3e-4  # points gain in small steps
-            Search(objective, variables).lbfgs(self.max_iter, tolerance)
+            Optimiser(objective, variables).lbfgs(self.max_iter, tolerance)
         return plan.with_modules(mean, kernel, Z.detach())
 
     def _draw(self, tasks: Tasks, generator: torch.Generator) -> Subsets:

@@ -1,10 +1,7 @@
-"""What the kernel fits share: float64 for a while, and a hook into BoTorch's fit."""
+"""A hook through which `fit_gpytorch_mll` runs our own optimiser."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 from botorch.fit import _fit_fallback
@@ -13,24 +10,6 @@ from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import ExactGP
 from gpytorch.module import Module
 from torch import Tensor, nn
-
-
-@contextmanager
-def in_float64(like: Tensor, *modules: nn.Module) -> Iterator[None]:
-    """Hold the user's modules in the dtype and on the device of `like` for a while."""
-    before = [
-        next(chain(m.parameters(), m.buffers(), [like])).detach() for m in modules
-    ]
-    for module in modules:
-        module.to(like)
-    try:
-        yield
-    finally:
-        for module, original in zip(modules, before, strict=True):
-            module.to(
-                original.device,
-                original.dtype if original.is_floating_point() else None,
-            )
 
 
 class SelfFittingMLL(MarginalLogLikelihood):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,13 +15,13 @@ from gpytorch.kernels import Kernel, ScaleKernel
 from gpytorch.likelihoods import Likelihood
 from gpytorch.means import Mean
 from gpytorch.models import ExactGP
-from torch import Tensor
+from torch import Tensor, nn
 
 from botorch_empirical.em.base import gram
 from botorch_empirical.em.checks import check_modules
 from botorch_empirical.em.layout import refuse_too_many
 from botorch_empirical.em.scaling import match_lengthscales, match_units
-from botorch_empirical.em.search import Objective, Search
+from botorch_empirical.em.search import Objective, Optimiser
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import (
     LOG_2PI,
@@ -29,7 +31,7 @@ from botorch_empirical.gaussian import (
     log_det,
     try_cholesky,
 )
-from botorch_empirical.learning.base import SelfFittingMLL, in_float64
+from botorch_empirical.learning.base import SelfFittingMLL
 from botorch_empirical.learning.parameters import log_hyperprior, variables_of
 
 JITTER = 1e-9  # on both sides, so that a singular kernel matrix can be matched
@@ -85,7 +87,7 @@ class Target:
         def objective() -> Iterator[Tensor]:
             yield self._objective(self.negative_kl(mean, kernel, self.X), mean, kernel)
 
-        with in_float64(self.X, mean, kernel):
+        with _in_float64(self.X, mean, kernel):
             match_lengthscales(self.X, kernel)
             match_units(self.X, self.mu, mean, kernel, self.variance)
             if self.regular and _has_free_scale(kernel):
@@ -121,7 +123,7 @@ class Target:
 
     def _maximise(self, objective: Objective, mean: Mean, kernel: Kernel) -> float:
         variables = variables_of(mean, self.unit) + variables_of(kernel, self.unit)
-        return Search(objective, variables).lbfgs(200, TOLERANCE)
+        return Optimiser(objective, variables).lbfgs(200, TOLERANCE)
 
     def _objective(self, negative_kl: Tensor, mean: Mean, kernel: Kernel) -> Tensor:
         offset = math.log(self.unit) if self.entropy == 0 else 0.0  # free of units
@@ -205,3 +207,21 @@ class KLPriorFitMLL(SelfFittingMLL):
         if hasattr(self.model, "em_prior"):
             return self.model.base_mean, self.model.base_kernel
         return self.model.mean_module, self.model.covar_module
+
+
+@contextmanager
+def _in_float64(like: Tensor, *modules: nn.Module) -> Iterator[None]:
+    """Hold the user's modules in the dtype and on the device of `like` for a while."""
+    before = [
+        next(chain(m.parameters(), m.buffers(), [like])).detach() for m in modules
+    ]
+    for module in modules:
+        module.to(like)
+    try:
+        yield
+    finally:
+        for module, original in zip(modules, before, strict=True):
+            module.to(
+                original.device,
+                original.dtype if original.is_floating_point() else None,
+            )

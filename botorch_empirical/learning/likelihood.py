@@ -17,10 +17,10 @@ from botorch_empirical.draws import seeded
 from botorch_empirical.em.base import Moments, gram
 from botorch_empirical.em.engine import run_em
 from botorch_empirical.em.folds import fold_masks
-from botorch_empirical.em.inducing import InducingLayout
+from botorch_empirical.em.inducing import InducingLayout, features_at
 from botorch_empirical.em.layout import build_layout, refuse_too_many
 from botorch_empirical.em.scaling import outcome_unit
-from botorch_empirical.em.search import Search
+from botorch_empirical.em.search import Optimiser
 from botorch_empirical.em.statistics import Layout
 from botorch_empirical.em.subsets import Subsets, subsets_at
 from botorch_empirical.errors import InputError
@@ -51,8 +51,7 @@ def observed_log_likelihoods(
     weights = whiten(L, (moments.mu - mean(Z))[:, None])[:, 0]
     excess = add_diagonal(whiten_covariance(L, moments.Sigma), -1)
     for batch in batches:
-        cross = gram(kernel, batch.X.flatten(0, 1), Z)
-        features = whiten(L, cross.T).T.unflatten(0, batch.y.shape)
+        features = features_at(kernel, Z, L, batch.X)
         latent = gram(kernel, batch.X).baddbmm(features @ excess, features.mT)
         if additive is not None:
             latent = latent + gram(additive, batch.X)
@@ -121,8 +120,10 @@ class EMEmpiricalMarginalLogLikelihood(SelfFittingMLL):
         if guarded:  # the noise would reach the refusal before the kernel has moved
             noise = set(self.likelihood.parameters())
             others = [v for v in variables_of(self, unit) if v.parameter not in noise]
-            Search(objective, others).lbfgs(max_iter=50, tolerance=1e-5)
-        Search(objective, variables_of(self, unit)).lbfgs(max_iter=100, tolerance=1e-6)
+            Optimiser(objective, others).lbfgs(max_iter=50, tolerance=1e-5)
+        Optimiser(objective, variables_of(self, unit)).lbfgs(
+            max_iter=100, tolerance=1e-6
+        )
 
     def train(self, mode: bool = True) -> Self:
         if self.training and not mode and self.model.em_options is not None:

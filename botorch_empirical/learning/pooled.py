@@ -15,15 +15,14 @@ from torch import Tensor
 from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
 from botorch_empirical.draws import seeded
 from botorch_empirical.em.base import gram
-from botorch_empirical.em.checks import check_modules
-from botorch_empirical.em.options import check_count, check_number
+from botorch_empirical.em.checks import check_count, check_modules, check_number
 from botorch_empirical.em.scaling import (
     match_lengthscales,
     match_units,
     outcome_unit,
     scaled,
 )
-from botorch_empirical.em.search import Search
+from botorch_empirical.em.search import Optimiser
 from botorch_empirical.em.subsets import draw_rows
 from botorch_empirical.em.tuning import learned_noise
 from botorch_empirical.learning.parameters import log_hyperprior, variables_of
@@ -105,6 +104,6 @@ def fit_pooled(
         yield from likelihood()
         yield log_hyperprior(mean, kernel) / rows + math.log(spread)  # free of units
 
-    Search(objective, variables).lbfgs(max_iter, tolerance=1e-4)
+    Optimiser(objective, variables).lbfgs(max_iter, tolerance=1e-4)
     with torch.no_grad():
         return PooledFit(mean, kernel, variance.detach(), float(sum(likelihood())))

@@ -27,8 +27,8 @@ def frozen_copy(module: AnyModule) -> AnyModule:
     return module
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, without the copies that matmul makes when batches broadcast."""
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, without the copies that `@` makes when batches broadcast."""
     if b.ndim == 2:
         return (a.flatten(end_dim=-2) @ b).unflatten(0, a.shape[:-1])
     return torch.einsum("...ij,...jk->...ik", a, b)
@@ -87,7 +87,7 @@ class Basis(nn.Module):
 
     def project(self, x: Tensor, features: Tensor, matrix: Tensor) -> Tensor:
         """The features of x times a `batch x M x r` matrix."""
-        return product(features, matrix)
+        return matmul(features, matrix)
 
     def _factorise(self) -> Tensor:
         return interpolation_root(dense_kernel(self.kernel, self.points, self.points))

@@ -14,11 +14,11 @@ from torch.nn.functional import pad
 
 from botorch_empirical.em.base import gram_against, variances
 from botorch_empirical.gaussian import add_diagonal, solve_transposed
-from botorch_empirical.gaussian.dense import BLOCK
 from botorch_empirical.models.basis import dense_kernel
 from botorch_empirical.models.gp import Solution
 from botorch_empirical.models.modules import EmpiricalKernel, EmpiricalMean
 
+WIDTH = 96  # columns at a time; measured to be faster than 64 or 128
 ROUNDING = 1e-7  # the most error, as a share of the least noise or prior variance
 
 
@@ -39,16 +39,20 @@ class Folded:
 
     def predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and covariance at `batch x q x d` inputs."""
+        x = x.to(self.weights)  # a variance is a small difference of large terms
         flat, shape = x.flatten(end_dim=-2), x.shape[:-1]
         cross = self.against(flat)
-        if len(flat) < BLOCK:
+        if len(flat) < WIDTH:
             left = cross @ self.half
         else:  # the zeros are worth skipping
-            starts = range(0, len(self.half), BLOCK)
-            parts = [cross[:, i:] @ self.half[i:, i : i + BLOCK] for i in starts]
+            starts = range(0, len(self.half), WIDTH)
+            parts = [cross[:, i:] @ self.half[i:, i : i + WIDTH] for i in starts]
             left = torch.cat(parts, -1)
-        half = left.unflatten(0, shape) @ cross.unflatten(0, shape).mT
         mean = (self.mean(flat) + cross @ self.weights).view(shape)
+        if shape[-1] == 1:
+            half = torch.linalg.vecdot(left, cross)
+            return mean, variances(self.kernel, flat).add(half, alpha=2).view(*shape, 1)
+        half = left.unflatten(0, shape) @ cross.unflatten(0, shape).mT
         return mean, dense_kernel(self.kernel, x, x) + half + half.mT
 
 

@@ -32,7 +32,7 @@ from torch import Tensor
 
 from botorch_empirical.gaussian import cholesky, whitener
 from botorch_empirical.models import pathwise  # noqa: F401 (registers its rules)
-from botorch_empirical.models.basis import dense_kernel, product
+from botorch_empirical.models.basis import dense_kernel, matmul
 from botorch_empirical.models.checks import check_observations, check_query
 from botorch_empirical.models.modules import (
     Embedding,
@@ -107,11 +107,18 @@ class PriorGP(SingleTaskGP):
         mean, covariance = self._predict(inputs[0])
         return MultivariateNormal(mean, DenseLinearOperator(covariance))
 
+    def eval(self) -> Self:
+        # Every posterior calls this, and setting each part's mode anew is slow.
+        if any(part.training for part in self.modules()):
+            return super().eval()
+        self._set_transformed_inputs()
+        return self
+
     def _predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
         solved = self._solved()
         mean, test = self._embed(x)
-        gain = product(self._between(test, solved.train), solved.inverse_factor.mT)
-        mean = mean + product(gain, solved.innovations).squeeze(-1)
+        gain = matmul(self._between(test, solved.train), solved.inverse_factor.mT)
+        mean = mean + matmul(gain, solved.innovations).squeeze(-1)
         covariance = self._between(test, test) - gain @ gain.mT
         batch = torch.broadcast_shapes(mean.shape[:-1], covariance.shape[:-2])
         return mean.expand(*batch, -1), covariance.expand(*batch, -1, -1)
@@ -157,7 +164,7 @@ class PriorGP(SingleTaskGP):
         noise = torch.diag_embed(self._train_noise())
         inverse = whitener(cholesky(self._between(train, train) + noise))
         residuals = (self.train_targets - mean).unsqueeze(-1)
-        return Solution(train, inverse, product(inverse, residuals))
+        return Solution(train, inverse, matmul(inverse, residuals))
 
     def _train_noise(self) -> Tensor:
         noise = self.likelihood.noise

@@ -10,7 +10,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import Tensor
 
-from botorch_empirical.models.basis import Basis, dense_kernel, frozen_copy, product
+from botorch_empirical.models.basis import Basis, dense_kernel, frozen_copy, matmul
 
 
 def side_by_side(parts: list[Tensor]) -> Tensor:
@@ -41,7 +41,7 @@ class EmpiricalMean(Mean):
         return self.from_features(x, self.basis(x))
 
     def from_features(self, x: Tensor, features: Tensor) -> Tensor:
-        shift = product(features, self.whitened_weights().unsqueeze(-1)).squeeze(-1)
+        shift = matmul(features, self.whitened_weights().unsqueeze(-1)).squeeze(-1)
         return shift if self.base is None else shift + self.base(x)
 
     def whitened_weights(self) -> Tensor:
@@ -122,7 +122,7 @@ class EmpiricalKernel(EagerKernel):
     def embed(self, x: Tensor, features: Tensor) -> Embedding:
         """All the work that is done once for each input, not once for each pair."""
         if self.root is None:
-            left, right = product(features, self.whitened_covariance()), features
+            left, right = matmul(features, self.whitened_covariance()), features
         else:
             left = right = self.basis.project(x, features, self.root)
         if not self.basis.has_residual:
@@ -137,7 +137,7 @@ class EmpiricalKernel(EagerKernel):
 
     def between(self, a: Embedding, b: Embedding) -> Tensor:
         """The `batch x n1 x n2` covariance of two sets of inputs."""
-        covariance = product(a.left, b.right.mT)
+        covariance = matmul(a.left, b.right.mT)
         if self.basis.has_residual:
             base = dense_kernel(self.basis.kernel, a.x, b.x)
             covariance = covariance.addcmul(self.residual[..., None, None], base)

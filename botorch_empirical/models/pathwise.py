@@ -11,7 +11,7 @@ from botorch.sampling.pathwise.features.generators import (
 from gpytorch.kernels import AdditiveKernel, ConstantKernel, Kernel, LinearKernel
 from torch import Tensor, nn
 
-from botorch_empirical.models.basis import product
+from botorch_empirical.models.basis import matmul
 from botorch_empirical.models.modules import EmpiricalKernel, side_by_side
 
 
@@ -77,7 +77,7 @@ class _EmpiricalFeatures(_KernelFeatures):
         self.register_buffer("root", root)
 
     def forward(self, x: Tensor) -> Tensor:
-        learned = product(self.kernel.basis(x), self.root)
+        learned = matmul(self.kernel.basis(x), self.root)
         return side_by_side([learned, *(part(x) for part in self.parts)])
 
 

@@ -9,9 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from botorch_empirical.em.search import Search, linear
+from botorch_empirical.em.search import Optimiser, linear
 from botorch_empirical.em.subsets import Subsets
-from botorch_empirical.gaussian import LOG_2PI, add_diagonal, cholesky, diagonal, whiten
+from botorch_empirical.gaussian import (
+    add_diagonal,
+    cholesky,
+    diagonal,
+    normal_log_density,
+    whiten,
+)
 from botorch_empirical.ranked.kernel import Materns
 from botorch_empirical.ranked.pooling import LEAST_NOISE, Pooled
 from botorch_empirical.storage import storable
@@ -90,7 +96,7 @@ def calibrate(subsets: Subsets, kernel: Materns, noise: Tensor) -> Calibration:
         penalty += (fit.residual.log_variance - start.residual.log_variance)[0] ** 2 / 8
         yield -penalty / rows
 
-    Search(objective, [linear(p.requires_grad_()) for p in free]).lbfgs(30, 2e-5)
+    Optimiser(objective, [linear(p.requires_grad_()) for p in free]).lbfgs(30, 2e-5)
     for parameter in free:
         parameter.requires_grad_(False)
     return fit
@@ -141,5 +147,4 @@ def _one_step(
     L, real = cholesky(add_diagonal(covariance, noise)), subsets.real > 0
     white = whiten(L, (subsets.y - mean)[..., None])[..., 0][real]
     spread = diagonal(L)[real]
-    log_density = -(white.square() + LOG_2PI) / 2 - spread.log()
-    return white, spread, float(log_density.mean())
+    return white, spread, float(normal_log_density(white, spread).mean())

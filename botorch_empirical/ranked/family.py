@@ -112,7 +112,7 @@ class RankedFamily:
         _, trust, spread, variances, noise = among or self.hypotheses
         modes = self.modes_at(x).unsqueeze(-3)
         covariance = spread[..., None, None] * (modes[..., 1:] @ modes[..., 1:].mT)
-        correlations = self.kernels.correlations(x, x)
+        correlations = self.kernels.correlations(x)
         covariance += torch.einsum("...hj,...jab->...hab", variances, correlations)
         return (
             trust[..., None] * modes[..., 0],
@@ -170,7 +170,7 @@ class RankedFamily:
         noise = None if noise is None else noise.unsqueeze(-2)
         maps, log_joint = self.evidence(x, gains, noise)
         joint = (TEMPER * log_joint).flatten(-2).softmax(-1).view_as(log_joint)
-        # Without data the weights are equal, and every eighth map is a biased sample.
+        # Without data the weights are equal; to keep every eighth map would bias them.
         count = SURVIVORS if gains.shape[-1] else CANDIDATES
         return joint.sum(-1), maps.take(systematic_sample(joint.sum(-2), count)), gains
 

@@ -113,16 +113,21 @@ class Materns(EagerKernel):
         oblique = torch.einsum("...jnd,jdp->...jnp", x, self.directions)
         return torch.cat([along_axes, oblique], -1)
 
-    def correlations(self, x1: Tensor, x2: Tensor) -> Tensor:
-        """The `... x J x n1 x n2` values of the kernels at unit variance."""
-        a = self.embed(x1)
-        return matern(a, a if x2 is x1 else self.embed(x2))
+    def correlations(self, x: Tensor) -> Tensor:
+        """The `... x J x n x n` values of the kernels at unit variance."""
+        a = self.embed(x)
+        return matern(a, a)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
         variance = self.log_variance.exp()
         if diag and x2 is x1:
             return variance.sum(-1, keepdim=True) * torch.ones_like(x1[..., 0])
-        K = (variance[..., None, None] * self.correlations(x1, x2)).sum(-3)
+        a = self.embed(x1)
+        b = a if x2 is x1 else self.embed(x2)
+        if variance.shape == (1,):  # as in every fit; this spares five passes over K
+            K = matern(a.squeeze(-3), b.squeeze(-3), variance[0])
+        else:
+            K = (variance[..., None, None] * matern(a, b)).sum(-3)
         return K.diagonal(dim1=-2, dim2=-1) if diag else K
 
 

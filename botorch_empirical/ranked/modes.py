@@ -21,7 +21,7 @@ from botorch_empirical.em.statistics import Weights
 from botorch_empirical.gaussian import (
     add_diagonal,
     interpolation_root,
-    leading_modes,
+    sample_moments,
     whiten,
     whiten_covariance,
 )
@@ -46,14 +46,16 @@ class ModeFinder:
     """EM over the scores of a history, on any of its tasks."""
 
     def __init__(self, scores: Tasks, pooled: Pooled) -> None:
-        kernel, noise, _ = self.pooled = pooled
+        kernel, noise, common = self.pooled = pooled
         if scores.Yvar is not None:
             scores = replace(scores, Yvar=scores.Yvar.fmax(noise))
         Z = distinct_rows(scores.X)[0]
         self.sparse = len(Z) > min(MAX_SHARED_POINTS, len(scores.X) / VISITS)
         if len(Z) > MAX_SHARED_POINTS:
             Z = greedy_log_det(Z, kernel, INDUCING_POINTS)
-        self.layout = build_layout(scores, ZeroMean(), kernel, noise, Z)
+        layout = build_layout(scores, ZeroMean(), kernel, noise, Z)
+        own = Moments(layout.base.mu, (1 - common) * layout.base.Sigma)
+        self.layout = replace(layout, base=own)
         self.scores, self.basis = scores, Basis(kernel, self.layout.Z)
         self.rank = min(max(len(scores) - 1, 1), MAX_RANK)
 
@@ -79,11 +81,10 @@ class ModeFinder:
         A common function, of covariance `common * k`, is estimated from all of them
         in closed form. EM would need many steps to resolve it.
         """
-        (zero, K), common = self.layout.base, self.pooled.common
+        own, common, count = self.layout.base, self.pooled.common, use.double()
         if not common:
             return Estimate()
-        own, count = Moments(zero, (1 - common) * K), use.double()
-        shift = self.layout.expect(own, Weights(0 * count, count)).shift
+        shift = count @ self.layout.shifts(own)
         unknown = self.layout.expect(own, Weights(count, 0 * count)).scatter
         # Whitened, I - unknown is what a task tells about its mean.
         L = interpolation_root(own.Sigma)
@@ -105,10 +106,7 @@ class ModeFinder:
         This is one more EM step that leaves out the tasks' posterior covariances.
         What those stand for is better learned on held-out tasks.
         """
-        moments, pull = estimate.moments or self.layout.base, use.double() / use.sum()
-        shift, scatter, _ = self.layout.expect(
-            moments, Weights(torch.zeros_like(pull), pull)
-        )
-        root = leading_modes(scatter.addr(shift, -shift), self.rank)
+        moments = estimate.moments or self.layout.base
+        shift, root = sample_moments(self.layout.shifts(moments)[use], self.rank)
         modes = torch.cat([(moments.mu + shift)[:, None], root], -1)
         return pad(self.basis.whiten(modes), (0, self.rank - root.shape[1]))

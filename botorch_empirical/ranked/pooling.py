@@ -17,7 +17,7 @@ from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.draws import new_seed
-from botorch_empirical.em.search import Search, linear
+from botorch_empirical.em.search import Optimiser, linear
 from botorch_empirical.em.subsets import Subsets, draw_rows
 from botorch_empirical.learning.parameters import log_hyperprior, variables_of
 from botorch_empirical.learning.pooled import fit_pooled
@@ -58,19 +58,19 @@ def across_tasks(scores: Tasks, generator: torch.Generator) -> Pooled:
     """The fit that takes each task to be a common function plus one of its own."""
     scores = _with_large_noise_only(scores)
     blocks, task = _blocks(draw_rows(scores, SUBSET_SIZE, ROWS_ACROSS, generator))
-    same = (task[:, :, None] == task[:, None, :]).to(blocks.y)
+    same = task[:, :, None] == task[:, None, :]
     kernel, rows = Materns.trainable(scores.X, generator), blocks.real.sum()
     log_odds = rows.new_zeros(()).requires_grad_()
     log_noise = rows.new_tensor(math.log(0.1)).requires_grad_()
 
     def objective() -> Iterator[Tensor]:
-        related = same.lerp(torch.ones_like(rows), log_odds.sigmoid())
+        related = torch.where(same, 1.0, log_odds.sigmoid())
         K = kernel.forward(blocks.X, blocks.X) * related
         total = blocks.log_likelihood(0 * blocks.y, K, log_noise.exp())
         yield (total + log_hyperprior(kernel) - log_odds**2 / 4) / rows
 
     free = [linear(log_odds), linear(log_noise, lower=math.log(LEAST_NOISE))]
-    Search(objective, variables_of(kernel) + free).lbfgs(40, 1e-4)
+    Optimiser(objective, variables_of(kernel) + free).lbfgs(40, 1e-4)
     common = min(log_odds.sigmoid().item(), MOST_COMMON)
     return Pooled(Materns(*kernel.parameters()), log_noise.detach().exp(), common)
 

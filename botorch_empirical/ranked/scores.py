@@ -15,8 +15,7 @@ class Ranking:
 
     def __init__(self, tasks: Tasks) -> None:
         self.tasks = tasks
-        by_value = tasks.y.argsort()
-        self.order = by_value[tasks.task[by_value].argsort(stable=True)]
+        self.order = tasks.order_by(tasks.y)
         self.values = tasks.y[self.order]
 
     def scores(self) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
 from botorch_empirical.data.history import History
-from botorch_empirical.draws import normal, seeded
+from botorch_empirical.draws import normal, seeded, uniform
 from botorch_empirical.em.container import EMPriorContainer
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import add_diagonal, cholesky
@@ -21,6 +21,8 @@ from botorch_empirical.selection.sequential import (
     MomentsAt,
     gaussian_forecasts,
 )
+
+LEAST_SORTED_ROWS = 6  # fewer are often in order by chance
 
 
 @runtime_checkable
@@ -106,6 +108,27 @@ def pack_for(prior: Prior, datasets: Datasets) -> Tasks:
         raise InputError(
             f"{error} Read the runs with read_history(..., parameters=prior.space)."
         ) from error
+
+
+def fair_order(tasks: Tasks) -> Tensor:
+    """`N` row indices that shuffle each task which was sorted by its outcome.
+
+    In that order a row's place gives its outcome away. A curve may well only rise.
+    """
+    shuffle = _monotone(tasks, tasks.y) & (tasks.sizes >= LEAST_SORTED_ROWS)
+    if tasks.X.shape[1] == 1:
+        shuffle &= ~_monotone(tasks, tasks.X[:, 0])
+    return tasks.order_by(
+        uniform(len(tasks.X), seeded(), tasks.X) * shuffle[tasks.task]
+    )
+
+
+def _monotone(tasks: Tasks, values: Tensor) -> Tensor:
+    steps = (values - values.roll(1)) * (tasks.position > 0)
+    least, most = (
+        torch.segment_reduce(steps, end, lengths=tasks.sizes) for end in ("min", "max")
+    )
+    return (least < 0) != (most > 0)
 
 
 def check_columns(X: Tensor, d: int) -> None:

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
+from scipy import special
 from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks
@@ -16,6 +16,7 @@ from botorch_empirical.selection.candidates import (
     Datasets,
     Prior,
     as_candidate,
+    fair_order,
     pack_for,
 )
 from botorch_empirical.selection.compare import Z_95, task_means
@@ -34,7 +35,7 @@ CENTRES = np.linspace(-6, 6, 97)
 EDGES = (CENTRES[1:] + CENTRES[:-1]) / 2
 _SQUARES = np.subtract.outer(CENTRES, CENTRES)[..., None] ** 2
 KERNEL = np.exp(-_SQUARES / (2 * BANDWIDTHS**2)).mean(-1)
-NORMAL_SHARES = np.diff(stats.norm.cdf(EDGES), prepend=0, append=1)
+NORMAL_SHARES = np.diff(special.ndtr(EDGES), prepend=0, append=1)
 MIN_DRAWS, MAX_DRAWS = 500, 4000
 
 
@@ -55,6 +56,7 @@ def check_prior(prior: Prior, datasets: Datasets, seed: int = 0) -> PriorCheck:
         The `.p_value`, the effect sizes and the tasks that fit worst.
     """
     tasks = pack_for(prior, datasets)
+    tasks = tasks.reordered(order := fair_order(tasks))
     forecast = as_candidate(prior).forecasts(tasks).plain
     residuals = forecast.residuals
     z, first = residuals.cpu().numpy(), (tasks.position < FIRST_POINTS).cpu().numpy()
@@ -66,7 +68,7 @@ def check_prior(prior: Prior, datasets: Datasets, seed: int = 0) -> PriorCheck:
         bias=float(z.mean()),
         spread=float(z.std()),
         coverage=float((abs(z) <= Z_95).mean()),
-        residuals=residuals,
+        residuals=residuals[order.argsort()],
         table=_task_table(residuals, tasks),
     )
 
@@ -149,9 +151,9 @@ def _task_table(residuals: Tensor, tasks: Tasks) -> pd.DataFrame:
     mean, square, coverage = task_means(columns, tasks).cpu().numpy()
     n = tasks.sizes.cpu().numpy()
     tails = (
-        stats.norm.sf(abs(mean) * n**0.5),
-        stats.chi2.sf(n * square, n),
-        stats.chi2.cdf(n * square, n),
+        special.ndtr(-abs(mean) * n**0.5),
+        special.chdtrc(n, n * square),
+        special.chdtr(n, n * square),
     )
     table = pd.DataFrame(
         {

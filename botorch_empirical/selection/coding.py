@@ -12,6 +12,7 @@ from torch import Tensor
 from botorch_empirical.data.datasets import CHUNK_ELEMENTS
 from botorch_empirical.draws import seeded, shuffles
 from botorch_empirical.errors import InputError
+from botorch_empirical.gaussian import log_det
 from botorch_empirical.selection.resampling import check_resamples
 
 Labels = Tensor | Sequence[Hashable]
@@ -58,7 +59,7 @@ def shuffled_reductions(
     """MCR² of centred groups under the true labels, then under each shuffle."""
     groups = group_rows(Z, labels)
     m, d = Z.shape
-    check_resamples("permutations", permutations, m)
+    check_resamples(permutations, m)
     eps, rows = _checked_eps(eps), _centred(Z.double())
     if d > m:
         # Rates see only inner products, and m coordinates keep those.
@@ -124,8 +125,7 @@ def _rate(Z: Tensor, eps: float) -> Tensor:
     gram = thin.mT @ thin
     if gram.detach().amax() > 1e9:  # rounding in the product would swamp the identity
         return torch.linalg.svdvals(thin).square().log1p().sum(-1) / 2
-    root = torch.linalg.cholesky(identity + gram)
-    return root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    return log_det(torch.linalg.cholesky(identity + gram)) / 2
 
 
 def _centred(Z: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
-from scipy import stats
+from scipy import special  # `stats` is slow to import
 from torch import Tensor
 
 from botorch_empirical.data.datasets import Tasks, pack
@@ -19,13 +19,14 @@ from botorch_empirical.selection.candidates import (
     Datasets,
     Prior,
     as_candidate,
+    fair_order,
     pack_for,
 )
 from botorch_empirical.selection.results import LEVEL, PriorComparison
 from botorch_empirical.selection.sequential import GATE, Forecast, Forecasts
 
 OCTAVES = range(-6, 2)
-Z_95 = float(stats.norm.ppf(0.975))
+Z_95 = float(special.ndtri(0.975))
 
 
 class PointScores(NamedTuple):
@@ -64,11 +65,13 @@ def compare_on(
             tasks = tasks_for(prior)
             if not scores:
                 outcomes, scale = tasks.Y, outcome_scale(tasks)
+                order = fair_order(tasks)
             if not torch.equal(tasks.Y, outcomes):
                 raise InputError(
                     "It predicts another outcome than the first prior, or needs a "
                     "parameter that some rows lack."
                 )
+            tasks = tasks.reordered(order)
             scores[name] = point_scores(as_candidate(prior).forecasts(tasks), scale)
     return rank(scores, tasks)
 
@@ -90,8 +93,7 @@ def blaming(candidate: str) -> Iterator[None]:
 
 def outcome_scale(tasks: Tasks) -> float:
     """A robust deviation of the outcomes within tasks. No candidate has a say in it."""
-    by_value = tasks.y.argsort()
-    ordered = tasks.y[by_value[tasks.task[by_value].argsort(stable=True)]]
+    ordered = tasks.y[tasks.order_by(tasks.y)]
     medians = ordered[tasks.starts + (tasks.sizes - 1) // 2]
     # Constant and one-point tasks have no spread of their own.
     for centre in medians[tasks.task], tasks.y.median(), 0:
@@ -156,7 +158,7 @@ def rank(scores: Mapping[str, PointScores], tasks: Tasks) -> PriorComparison:
     table.insert(1, "mmd_se", units.sem())
     table.insert(2, "gap", gaps.mean())
     table.insert(3, "gap_se", gaps.sem())
-    margin = stats.t.isf(LEVEL / 2, len(units) - 1) * table["gap_se"]
+    margin = special.stdtrit(len(units) - 1, 1 - LEVEL / 2) * table["gap_se"]
     clear = table["gap"] > margin + 1e-12
     tied = tuple(table.index[~clear][1:])
     return PriorComparison(table, task_scores[table.index], tied)

@@ -21,7 +21,7 @@ from botorch_empirical.em.pretrain import pretrain_em_prior
 from botorch_empirical.em.scaling import diverged
 from botorch_empirical.errors import InputError
 from botorch_empirical.learning.pooled import fit_pooled
-from botorch_empirical.selection.candidates import Datasets, EMCandidate
+from botorch_empirical.selection.candidates import Datasets, EMCandidate, fair_order
 from botorch_empirical.selection.compare import (
     PointScores,
     blaming,
@@ -71,6 +71,7 @@ def select_kernel(
     check_named(kernels, "kernel")
     if len(tasks) < 2:
         raise InputError("select_kernel holds tasks out, so it needs at least two.")
+    tasks = tasks.reordered(fair_order(tasks))
     splits, scale = list(folds(tasks, seed)), outcome_scale(tasks)
     scores = {}
     for name, kernel in kernels.items():

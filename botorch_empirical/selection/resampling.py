@@ -12,12 +12,12 @@ MAX_RESAMPLES = 100_000
 MAX_RESAMPLED_ELEMENTS = 2**28
 
 
-def check_resamples(name: str, count: int, width: int = 1) -> None:
+def check_resamples(count: int, width: int) -> None:
     """Refuse a number of resamples, each of `width` numbers, that cannot be used."""
     most = min(MAX_RESAMPLES, MAX_RESAMPLED_ELEMENTS // width)
     if not isinstance(count, int) or not 1 <= count <= most:
         raise InputError(
-            f"For data of this size, {name} must be a whole number "
+            "For data of this size, permutations must be a whole number "
             f"from 1 to {most}, not {count}."
         )
 

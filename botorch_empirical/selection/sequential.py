@@ -10,7 +10,12 @@ from torch import Tensor
 
 from botorch_empirical.data.datasets import CHUNK_ELEMENTS, Tasks
 from botorch_empirical.errors import InputError
-from botorch_empirical.gaussian import LOG_2PI, cholesky, diagonal, whiten
+from botorch_empirical.gaussian import (
+    cholesky,
+    diagonal,
+    normal_log_density,
+    whiten,
+)
 
 GATE = 4.0  # a point this many deviations out is scored, but not conditioned on
 MAX_TASK_ROWS = 8000
@@ -66,8 +71,9 @@ Forecaster = Callable[[Tasks, Tensor], Forecast]
 
 def gaussian_forecast(errors: Tensor, variances: Tensor) -> Forecast:
     """The `Forecast` of `N` Gaussian predictions."""
-    residuals = errors / variances.sqrt()
-    log_density = -0.5 * (residuals.square() + variances.log() + LOG_2PI)
+    deviations = variances.sqrt()
+    residuals = errors / deviations
+    log_density = normal_log_density(residuals, deviations)
     errors, variances = errors[..., None], variances[..., None]
     return Forecast(torch.ones_like(errors), errors, variances, residuals, log_density)
 

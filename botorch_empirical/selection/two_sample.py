@@ -46,7 +46,7 @@ def mmd_test(
     """
     check_samples(X, Y, MIN_ROWS)
     require_finite(X, Y)
-    check_resamples("permutations", permutations, len(X) + len(Y))
+    check_resamples(permutations, len(X) + len(Y))
     generator = seeded(seed)
     (fit_X, X), (fit_Y, Y) = (_split(rows.double(), generator) for rows in (X, Y))
     squared_median = float(median_distance(fit_X, fit_Y)) ** 2

@@ -40,7 +40,10 @@ class Storable:
         with TemporaryDirectory() as folder:  # safetensors reads metadata from files
             path = Path(folder, "prior")
             path.write_bytes(data)
-            return cls.load(path, *modules)
+            try:
+                return cls.load(path, *modules)
+            except InputError as error:
+                raise InputError(str(error).replace(str(path), "The data")) from error
 
     @classmethod
     def load(

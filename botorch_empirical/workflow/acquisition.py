@@ -17,7 +17,9 @@ from botorch.utils.multi_objective.box_decompositions import (
     FastNondominatedPartitioning,
 )
 from torch import Tensor
+from torch.special import log_ndtr
 
+from botorch_empirical.gaussian import normal_log_density
 from botorch_empirical.ranked.model import WarpedGP
 
 SAMPLES = torch.Size([64])
@@ -31,9 +33,9 @@ def build_acquisition(
     Pending points are taken to turn out as expected. That keeps the function cheap
     and deterministic, however many there are.
     """
-    if pending is not None and len(pending):
+    if pending is not None:
         pending = pending.to(train_X)
-        model = _believing(model, pending)
+        model = believing(model, pending)
         train_X = torch.cat([train_X, pending])
     if isinstance(model, WarpedGP):
         return LogExpectedImprovement(model, model.target_score, model.score_transform)
@@ -41,12 +43,31 @@ def build_acquisition(
     return _on_outcomes(model, train_X, sign)
 
 
-def _believing(model: Any, pending: Tensor) -> Any:
+def believing(model: Any, X: Tensor, shortfall: float | None = None) -> Any:
+    """The model after runs at `n x d` inputs have turned out as expected.
+
+    Args:
+        shortfall: If given, their scores are known to be this far below the best.
+    """
+    if not len(X):
+        return model
     if isinstance(model, ModelListGP):
-        return ModelListGP(*(_believing(part, pending) for part in model.models))
-    posterior = model.posterior(pending)
-    typical = posterior.quantile(0.5) if isinstance(model, WarpedGP) else posterior.mean
-    return model.condition_on_observations(pending, typical)
+        return ModelListGP(*(believing(part, X, shortfall) for part in model.models))
+    if not isinstance(model, WarpedGP):
+        return model.condition_on_observations(X, model.posterior(X).mean)
+    scores = model.posterior(X.unsqueeze(-2), observation_noise=True).scores
+    mean = scores.mean[:, 0]
+    if shortfall is not None:
+        best = model.train_targets.amax() if model.train_targets.numel() else 0.0
+        mean = mean_below(mean, scores.variance[:, 0].sqrt(), best - shortfall)
+    return model.condition_on_observations(X, model.outcome_transform.to_outcomes(mean))
+
+
+def mean_below(mean: Tensor, deviation: Tensor, limit: Tensor | float) -> Tensor:
+    """The mean of a normal variable that is known to lie below a limit."""
+    white = (limit - mean) / deviation
+    log_hazard = normal_log_density(white, deviation) - log_ndtr(white)
+    return mean - deviation.square() * log_hazard.exp()
 
 
 def _on_outcomes(model: GPyTorchModel, X: Tensor, sign: float) -> AcquisitionFunction:

@@ -23,19 +23,33 @@ HELD_OUT = 48
 SHOWN = (0.1, 0.35)  # the shares of a held-out task that the forecasts start from
 TARGETS = 6
 DRAWS = 128
-CUT_OFF_BONUS = 0.5
+BONUS = 0.5  # for tasks that look like curves
+LEAST_TO_OVERRULE = 24  # with fewer tasks, chance alone can outweigh that
+
+
+def counts_steps(tasks: Tasks) -> bool:
+    """Whether the one raw input counts something, as 0, 1, 2 or 50, 100, 150 do."""
+    steps = tasks.longest_inputs().unique()
+    whole = len(steps) > 2 and bool((steps % 1 == 0).all())
+    return whole and steps[0] in (0, steps[1] / 2)
 
 
 def share_one_scale(
-    tasks: Tasks, maximize: bool, generator: torch.Generator, tick: Callable[[], object]
+    tasks: Tasks,
+    maximize: bool,
+    counted: bool,
+    generator: torch.Generator,
+    tick: Callable[[], object],
 ) -> bool:
     """Whether to treat these tasks, with X in the unit interval, as curves."""
     tasks = by_step(sample_tasks(tasks, TASKS, generator))
-    # Runs cut off at different steps of one grid are all but certain to be curves.
-    longest = tasks.X[tasks.task == tasks.sizes.argmax()]
-    cut_off = longest[tasks.position].equal(tasks.X) and len(tasks.sizes.unique()) > 2
+    # Runs on one grid are all but certainly curves if it counts, or they stop early.
+    cut_off = len(tasks.sizes.unique()) > 2
+    likely = (counted or cut_off) and tasks.are_prefixes_of(tasks.longest_inputs())
+    if likely and len(tasks) < LEAST_TO_OVERRULE:
+        return True
     advantage = curve_advantage(thin_rows(tasks, ROWS), maximize, generator, tick)
-    return advantage > (-CUT_OFF_BONUS if cut_off else 0)
+    return advantage > (-BONUS if likely else 0)
 
 
 @torch.no_grad()
@@ -44,9 +58,9 @@ def curve_advantage(
 ) -> float:
     """From -1 to 1: how much better curves forecast held-out tasks; 0 if too few.
 
-    The score is the CRPS, because rounded outcomes have no bounded density.
+    The tasks are sorted `by_step`. The score is the CRPS, because rounded outcomes
+    have no bounded density.
     """
-    tasks = by_step(tasks)
     held = permutation(len(tasks), generator, tasks.X) < min(HELD_OUT, len(tasks) // 4)
     seen = tasks.select(~held)
     if not held.any() or (curves := fit_curves(seen, generator, tick)) is None:

@@ -14,11 +14,12 @@ from tqdm import tqdm
 from botorch_empirical.curves.fit import fit_curves
 from botorch_empirical.data.datasets import ExperimentDataset, Tasks, pack
 from botorch_empirical.data.history import History
-from botorch_empirical.draws import seeded
+from botorch_empirical.draws import permutation, seeded
 from botorch_empirical.errors import InputError
 from botorch_empirical.ranked.fit import fit_ranked
 from botorch_empirical.workflow.checks import checked_bounds
-from botorch_empirical.workflow.contest import share_one_scale
+from botorch_empirical.workflow.contest import counts_steps, share_one_scale
+from botorch_empirical.workflow.failures import FailureMap, map_failures
 from botorch_empirical.workflow.outputs import SeparateOutputs, one_output
 from botorch_empirical.workflow.prior import EmpiricalPrior, Family
 
@@ -71,17 +72,27 @@ def fit_prior(
         )
     seen = torch.stack([tasks.X.amin(0), tasks.X.amax(0)])
     bounds = seen if bounds is None else checked_bounds(bounds, seen)
-    extent = _extent(seen, bounds)
+    if isinstance(history, History) and history.failures:
+        named["failures"] = _past_failures(history, tasks.X, bounds, seed)
+    counted, extent = d == 1 and counts_steps(tasks), _extent(seen, bounds)
     tasks = replace(tasks, X=(tasks.X - extent[0]).div_(extent.diff(dim=0)))
 
     maximize = maximize is None or bool(maximize)
     with tqdm(
         desc="Fitting", unit=" steps", delay=3, leave=False, disable=not progress
     ) as bar:
-        family = _fit_family(tasks, maximize, seed, bar.update)
+        family = _fit_family(tasks, maximize, counted, seed, bar.update)
     return EmpiricalPrior(
         family, extent, bounds, maximize, len(tasks), len(tasks.X), **named
     )
+
+
+def _past_failures(
+    history: History, finished: Tensor, bounds: Tensor, seed: int
+) -> FailureMap | None:
+    X = torch.cat([finished, *history.failures.values()])
+    order = permutation(len(X), seeded(seed), X)
+    return map_failures(X[order], order >= len(finished), bounds)
 
 
 def _extent(seen: Tensor, bounds: Tensor) -> Tensor:
@@ -94,13 +105,15 @@ def _extent(seen: Tensor, bounds: Tensor) -> Tensor:
 
 
 def _fit_family(
-    tasks: Tasks, maximize: bool, seed: int, tick: Callable[[], object]
+    tasks: Tasks, maximize: bool, counted: bool, seed: int, tick: Callable[[], object]
 ) -> Family:
     generator = seeded(seed)
     outputs = range(tasks.Y.shape[1])
     if tasks.X.shape[1] == 1:
         trials = (one_output(tasks, j) for j in outputs)
-        votes = sum(share_one_scale(t, maximize, generator, tick) for t in trials)
+        votes = sum(
+            share_one_scale(t, maximize, counted, generator, tick) for t in trials
+        )
         if 2 * votes >= len(outputs) and (curves := fit_curves(tasks, generator, tick)):
             return curves
     families = [

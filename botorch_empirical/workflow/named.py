@@ -10,16 +10,30 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 import torch
-from scipy.stats import qmc
 from torch import Tensor
 
-from botorch_empirical.data.cells import category, find_column, listing
-from botorch_empirical.data.history import outcome_names
+from botorch_empirical.data.cells import (
+    PLACES,
+    category,
+    find_column,
+    listing,
+    require_column,
+)
+from botorch_empirical.data.history import as_names
 from botorch_empirical.data.parameters import Categorical
-from botorch_empirical.data.runs import FINISHED, read_outcomes
+from botorch_empirical.data.runs import (
+    FAILED,
+    FINISHED,
+    NO_OUTCOME,
+    PRUNED,
+    read_outcomes,
+)
 from botorch_empirical.data.space import Changes, SearchSpace
 from botorch_empirical.data.tables import Table, read_table
 from botorch_empirical.errors import InputError
+from botorch_empirical.workflow.acquisition import believing, build_acquisition
+from botorch_empirical.workflow.evolution import Rating, best_row
+from botorch_empirical.workflow.failures import log_penalty, map_failures
 
 if TYPE_CHECKING:
     from botorch_empirical.workflow.prior import EmpiricalPrior
@@ -27,10 +41,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 GRID_LIMIT = 4096  # a finite space up to this size is scored in full
-FIRST_POINTS = 1024
-NEIGHBOURS = 256
+CHUNK = 1024
+PRUNED_SHORTFALL = 0.7  # in scores
 MAX_PENDING = 1000  # older unfinished runs are not repeated, but no longer steer
-MAX_BATCH = 1000
 
 
 class ExhaustedError(InputError):
@@ -43,20 +56,21 @@ class Trials:
 
     Attributes:
         rows: Every run, finished or not.
-        Y: Their `n x m` outcomes; NaN for a pending, failed or pruned run.
+        Y: Their `n x m` outcomes, which count only for finished runs.
+        fate: `FINISHED`, `FAILED` or `PRUNED`. Any other run is pending.
     """
 
     rows: pd.DataFrame
     Y: np.ndarray
+    fate: np.ndarray
 
-    @property
-    def finished(self) -> np.ndarray:
-        return np.isfinite(self.Y).any(-1)
+    def only(self, keep: np.ndarray) -> Trials:
+        return Trials(self.rows[keep], self.Y[keep], self.fate[keep])
 
     def with_pending(self, rows: pd.DataFrame) -> Trials:
-        unknown = np.full((len(rows), self.Y.shape[1]), np.nan)
         joined = pd.concat([self.rows.astype(object), rows.astype(object)])
-        return Trials(joined, np.concatenate([self.Y, unknown]))
+        Y = np.concatenate([self.Y, np.full((len(rows), self.Y.shape[1]), np.nan)])
+        return Trials(joined, Y, np.append(self.fate, [NO_OUTCOME] * len(rows)))
 
 
 def suggest_named(
@@ -73,28 +87,27 @@ def suggest_named(
 
     Args:
         observed: The new task's runs, with the history's parameter and outcome
-            columns. A row without a final value counts as pending.
+            columns. A row with an empty outcome counts as pending.
         candidates: The only rows to choose from. The result keeps their index.
         bounds: Other bounds or choices than the history's, by name.
         pending: Further rows that are still running.
     """
     space = named_space(prior)
-    if not isinstance(q, int | np.integer) or not 1 <= q <= MAX_BATCH:
-        raise InputError(f"Ask for 1 to {MAX_BATCH} suggestions at a time, not {q!r}.")
-    if candidates is not None and bounds is not None:
-        raise InputError("Give either candidates or bounds, not both.")
-    trials = _read_trials(space, outcome_names(prior.outcome), observed)
+    trials = _read_trials(space, as_names(prior.outcome), observed)
     if pending is not None:
-        trials = trials.with_pending(_usable(space, space.select(pending)))
+        rows = space.select(pending)
+        trials = trials.with_pending(rows[_usable(space, rows)])
     domain: SearchSpace | pd.DataFrame = space.changed({} if bounds is None else bounds)
     if candidates is not None:
-        domain = _usable(space, space.select(candidates))
+        rows = space.select(candidates)
+        domain = rows[_usable(space, rows)]
+        space.encode(domain)  # refuses a bad cell, which a search would only skip
     chosen = []
     for i in range(q):
         chosen.append(next_row(prior, trials, domain, seed + i))
         trials = trials.with_pending(chosen[-1])
     table = pd.concat(chosen, ignore_index=candidates is None)
-    if table.index.names == ["source", "row"]:  # a file's cells are still text
+    if table.index.names == PLACES:  # a file's cells are still text
         table = table.astype(object).map(category).reset_index(drop=True)
     return table
 
@@ -112,7 +125,7 @@ def named_space(prior: EmpiricalPrior) -> SearchSpace:
 def check_single_outcome(prior: EmpiricalPrior) -> None:
     """Refuse a prior without names, or with several outcomes."""
     named_space(prior)
-    if len(outcomes := outcome_names(prior.outcome)) > 1:
+    if len(outcomes := as_names(prior.outcome)) > 1:
         raise InputError(f"This needs a prior of one outcome, not {listing(outcomes)}.")
 
 
@@ -121,7 +134,7 @@ def next_row(
     trials: Trials,
     domain: SearchSpace | pd.DataFrame,
     seed: int = 0,
-    feasible: Callable[[pd.DataFrame], np.ndarray] | None = None,
+    violation: Rating | None = None,
     repeat: bool = False,
 ) -> pd.DataFrame:
     """The untried row of a space or a table with the best acquisition value.
@@ -129,7 +142,7 @@ def next_row(
     Only valid rows are ever scored, so no optimum is rounded afterwards.
 
     Args:
-        feasible: Says which rows of a table may be chosen.
+        violation: By how much each row of a table breaks the constraints.
         repeat: Whether a row that has been tried may be chosen too.
     """
     space = named_space(prior)
@@ -139,62 +152,61 @@ def next_row(
     else:
         space, grid = space.including(domain), domain
     space = space.including(trials.rows)
-    X, finished = space.encode(trials.rows).to(prior.bounds), trials.finished
-    pending = X[~finished][-MAX_PENDING:]
-    acquisition = prior.acquisition(
-        X[finished],
-        torch.from_numpy(trials.Y[finished]).to(X),
-        pending=pending if len(pending) else None,
-    )
+    X = space.encode(trials.rows).to(prior.bounds)
+    promise = _promise(prior, X, trials)
 
     def score(rows: pd.DataFrame) -> np.ndarray:
-        points = space.encode(rows).to(X)
-        allowed = repeat | ~_repeats(points, X, space.bounds.to(X))
-        if feasible is not None:
-            allowed &= feasible(rows)
+        allowed = space.accepts(rows)  # a wider range may reach 0 on a log scale
+        if violation is not None:
+            allowed &= violation(rows) <= 0
+        points = space.encode(rows[allowed]).to(X)
+        fresh = repeat | ~_repeats(points, X, space.bounds.to(X))
         values = np.full(len(rows), -np.inf)
-        if allowed.any():
-            with torch.no_grad():
-                chunks = points[allowed, None].split(FIRST_POINTS)
-                found = torch.cat([acquisition(chunk) for chunk in chunks])
+        if fresh.any():
+            found = torch.cat([*map(promise, points[fresh].split(CHUNK))])
             # Equal rows must tie, though their last bits vary with the thread count.
-            found = found.round(decimals=9)
-            values[allowed] = found.nan_to_num(torch.finfo(found.dtype).min).cpu()
+            found = found.round(decimals=9).nan_to_num(torch.finfo(found.dtype).min)
+            values[np.flatnonzero(allowed)[fresh]] = found.cpu()
         return values
 
     if grid is None:
         assert isinstance(domain, SearchSpace)
-        grid = _search(score, domain, domain.cdf(trials.rows[finished]), seed)
+        starts = domain.cdf(trials.rows[trials.fate == FINISHED])
+        grid = best_row(score, domain, starts, seed, violation)
     values = score(grid)
     if not np.isfinite(values).any():
+        space.encode(grid)  # names a value that the prior cannot take
+        if violation is not None and violation(grid).min() > 0:
+            raise InputError("No setting was found that meets the constraints.")
         raise ExhaustedError(
             "No untried row is left to suggest. Ask for fewer, or allow more rows."
         )
     return grid.iloc[[values.argmax()]]
 
 
-def _search(
-    score: Callable[[pd.DataFrame], np.ndarray],
-    space: SearchSpace,
-    starts: np.ndarray,
-    seed: int,
-) -> pd.DataFrame:
-    """The best row of an evolutionary search over the parameters' quantiles."""
-    random, d = np.random.default_rng(seed), len(space)
-    unordered = np.array([isinstance(p, Categorical) for p in space])
-    U = np.vstack([qmc.Sobol(d, seed=random).random(FIRST_POINTS), starts])
-    values = score(space.quantile(U))
-    for reach in np.geomspace(0.2, 0.02, 2 + sum(p.count > 1 for p in space) * 2 // 3):
-        parents = U[random.choice(np.argsort(-values, kind="stable")[:8], NEIGHBOURS)]
-        sizes = reach * np.exp(random.normal(size=(NEIGHBOURS, 1)))
-        moved = parents + sizes * random.normal(size=parents.shape)
-        moved = np.where(unordered, random.random(parents.shape), moved.clip(0, 1))
-        changes = random.random(parents.shape) < np.where(unordered, 0.5 / d, 0.5)
-        changes[np.arange(NEIGHBOURS), random.integers(d, size=NEIGHBOURS)] = True
-        children = np.where(changes, moved, parents)
-        U = np.vstack([U, children])
-        values = np.concatenate([values, score(space.quantile(children))])
-    return space.quantile(U[[values.argmax()]])
+@torch.no_grad()
+def _promise(
+    prior: EmpiricalPrior, X: Tensor, trials: Trials
+) -> Callable[[Tensor], Tensor]:
+    """The acquisition function of `c x d` inputs, less a penalty where runs fail."""
+    finished, failed, pruned = (trials.fate == f for f in (FINISHED, FAILED, PRUNED))
+    ended = finished | failed | pruned
+    model = prior.condition(X[finished], torch.from_numpy(trials.Y[finished]).to(X))
+    # A run may fail by chance, but it is pruned for being clearly worse than the best.
+    for rows, shortfall in (failed, 0.0), (pruned, PRUNED_SHORTFALL):
+        model = believing(model, X[rows][-MAX_PENDING:], shortfall)
+    pending = X[~ended][-MAX_PENDING:]
+    acquisition = build_acquisition(model, X[finished], prior.maximize, pending)
+    labels = torch.from_numpy(failed[ended])
+    own = map_failures(X[ended], labels, prior.bounds, prior.failures)
+    maps = [found for found in (prior.failures, own) if found is not None]
+
+    @torch.no_grad()
+    def promise(points: Tensor) -> Tensor:
+        chance = sum((found(points) for found in maps), points.new_zeros(()))
+        return acquisition(points[:, None]) + log_penalty(chance)
+
+    return promise
 
 
 def _repeats(points: Tensor, tried: Tensor, bounds: Tensor) -> np.ndarray:
@@ -210,21 +222,22 @@ def _read_trials(
 ) -> Trials:
     table = read_table([] if observed is None else observed)
     if not len(table):
-        return Trials(space.select(table), np.empty((0, len(outcomes))))
+        return Trials(
+            space.select(table), np.empty((0, len(outcomes))), np.empty(0, object)
+        )
     task = find_column(table, "task")
     if task is not None and "task" not in space.names and table[task].nunique() > 1:
         raise InputError(
             f"The observed rows must be of one task, but column {task!r} has "
             f"{listing(table[task].dropna().unique(), 3)}."
         )
-    Y, fate = read_outcomes(table, outcomes)
-    Y[fate != FINISHED] = np.nan
-    rows = space.select(table.drop(columns=[find_column(table, n) for n in outcomes]))
-    return Trials(_usable(space, rows), Y[space.complete(rows)])
+    results = [require_column(table, name) for name in outcomes]
+    rows = space.select(table.drop(columns=results))
+    return Trials(rows, *read_outcomes(table, outcomes)).only(_usable(space, rows))
 
 
-def _usable(space: SearchSpace, rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows that give every parameter. Says what is unusual about them."""
+def _usable(space: SearchSpace, rows: pd.DataFrame) -> np.ndarray:
+    """Which rows give every parameter. Says what is unusual about them."""
     complete = space.complete(rows)
     if not complete.all():
         lacking = listing(p.name for p in space if space.missing(p, rows).any())
@@ -234,4 +247,4 @@ def _usable(space: SearchSpace, rows: pd.DataFrame) -> pd.DataFrame:
     for p in space.including(rows):
         if isinstance(p, Categorical) and p.unseen:
             logger.warning("The history has no %s %s.", p.name, listing(p.unseen))
-    return rows[complete]
+    return complete

@@ -20,11 +20,10 @@ from botorch_empirical.storage import storable
 
 def one_output(tasks: Tasks, output: int) -> Tasks:
     """The rows in which this output was observed, without the other outputs."""
-    Y = tasks.Y[:, output, None]
-    if Y.isnan().all():
+    own = tasks.output(output)
+    if own.y.isnan().all():
         raise InputError(f"Column {output} of Y is NaN in every task.")
-    Yvar = None if tasks.Yvar is None else tasks.Yvar[:, output, None]
-    return Tasks(tasks.X, Y, Yvar, tasks.sizes).rows(~Y[:, 0].isnan())
+    return own.rows(~own.y.isnan())
 
 
 class OutputList(ModelListGP):

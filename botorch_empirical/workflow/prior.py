@@ -20,6 +20,7 @@ from botorch_empirical.selection.sequential import Forecasts
 from botorch_empirical.storage import Storable, copy_to, storable
 from botorch_empirical.workflow import forecast
 from botorch_empirical.workflow.acquisition import build_acquisition
+from botorch_empirical.workflow.failures import FailureMap
 from botorch_empirical.workflow.outputs import SeparateOutputs
 
 Family = RankedFamily | CurveFamily | SeparateOutputs
@@ -39,6 +40,7 @@ class EmpiricalPrior(Storable):
         observations: How many rows they had in all.
         space: The named parameters, if the history came from a table.
         outcome: The name or names of its outcome columns.
+        failures: Where its runs failed, if that was not by chance.
     """
 
     family: Family
@@ -49,6 +51,7 @@ class EmpiricalPrior(Storable):
     observations: int
     space: SearchSpace | None = None
     outcome: str | tuple[str, ...] = "outcome"
+    failures: FailureMap | None = None
 
     def __repr__(self) -> str:
         inputs = (
@@ -63,6 +66,8 @@ class EmpiricalPrior(Storable):
             f"over {', '.join(inputs)}",
             *self.family.describe(),
         ]
+        if self.failures is not None:
+            lines.append("suggestions by name avoid a region where past runs failed")
         return "\n  ".join(lines)
 
     @property
@@ -144,3 +149,10 @@ class EmpiricalPrior(Storable):
     def spectrum(self) -> Tensor:
         """The eigenvalues of the covariance at the reference points, over the noise."""
         return forecast.spectrum(self.family)
+
+
+def check_fitted(prior: object) -> None:
+    if not isinstance(prior, EmpiricalPrior):
+        raise InputError(
+            f"prior must come from fit_prior, but it is a {type(prior).__name__}."
+        )

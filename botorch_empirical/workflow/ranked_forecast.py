@@ -15,7 +15,13 @@ from torch import Tensor
 from torch.special import ndtr
 
 from botorch_empirical.data.datasets import Tasks
-from botorch_empirical.gaussian import LOG_2PI, add_diagonal, cholesky, diagonal, whiten
+from botorch_empirical.gaussian import (
+    add_diagonal,
+    cholesky,
+    diagonal,
+    normal_log_density,
+    whiten,
+)
 from botorch_empirical.ranked.family import Hypotheses, RankedFamily
 from botorch_empirical.ranked.kernel import Materns
 from botorch_empirical.ranked.shapes import CANDIDATES, Maps, systematic_sample
@@ -105,9 +111,7 @@ def _forecast(
     )
     white = whiten(L, (scores - mean[:, :, None]).mT).mT[..., seen:]
     deviation = diagonal(L)[:, :, None, seen:]
-    log_density = (
-        log_slope[..., seen:] - (white.square() + LOG_2PI) / 2 - deviation.log()
-    )
+    log_density = log_slope[..., seen:] + normal_log_density(white, deviation)
     earlier = torch.cat([log_weights[..., None], log_density[..., :-1]], -1).cumsum(-1)
     earlier -= earlier.logsumexp((1, 2), keepdim=True)
     weights = earlier.clamp_min(-60).exp()

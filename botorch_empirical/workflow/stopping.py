@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,13 +16,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
+from botorch_empirical.curves.calibration import CUTS
 from botorch_empirical.curves.family import CurveFamily
 from botorch_empirical.curves.mixture import DOF
 from botorch_empirical.errors import InputError
 from botorch_empirical.workflow.outputs import SeparateOutputs
-
-if TYPE_CHECKING:
-    from botorch_empirical.workflow.prior import EmpiricalPrior
+from botorch_empirical.workflow.prior import EmpiricalPrior, check_fitted
 
 Curves = Tensor | np.ndarray | Sequence[Any]
 
@@ -57,6 +56,7 @@ class StopRule:
     output: int = 0
 
     def __post_init__(self) -> None:
+        check_fitted(self.prior)
         if (inputs := self.prior.bounds.shape[-1]) != 1:
             raise InputError(
                 "Early stopping needs a prior for curves, with the step as its only "
@@ -111,7 +111,8 @@ class StopRule:
     def should_stop(self, steps: Curves, values: Curves, best: float | None) -> Tensor:
         """For each run, whether to stop it. `best` is the best final value, if any."""
         chance, gain = self._outlook(steps, values, best)
-        return (chance < self.risk) & (gain <= self.risk * LONG_SHOT * self._spread)
+        hopeless = (chance < self.risk) & (gain <= self.risk * LONG_SHOT * self._spread)
+        return hopeless & ~self._too_early(*self._reports(steps, values))
 
     def final_value(self, steps: Curves, values: Curves) -> Posterior:
         """The `B x 1 x m` distribution of what the runs will report at the end."""
@@ -196,6 +197,12 @@ class StopRule:
         sudden = after.isnan() & (self._sign * (before - y) > limit)
         sudden &= ~pad(lone, (1, -1))
         return y.where(~lone, (before + after) / 2).where(~sudden, torch.nan)
+
+    def _too_early(self, x: Tensor, y: Tensor) -> Tensor:
+        """One report shows no slope, and no forecast from so early is calibrated."""
+        start = self.prior.bounds[0, 0].to(x)
+        early = y.isfinite() & (x < start + CUTS[0] * (self._end - start))
+        return early.any(-1) & ((~y.isnan()).sum(-1) == 1)
 
     def _diverged(self, y: Tensor, best: float) -> Tensor:
         """Infinitely bad, or twice in a row far behind all else and not recovering."""

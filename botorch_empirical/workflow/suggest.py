@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -11,16 +12,16 @@ from botorch.generation.gen import gen_candidates_scipy
 from torch import Tensor
 
 from botorch_empirical.draws import new_seed, seeded
-from botorch_empirical.em.options import check_count
 from botorch_empirical.em.points import places
 from botorch_empirical.errors import InputError
 from botorch_empirical.workflow.checks import checked_bounds, checked_points
-from botorch_empirical.workflow.named import MAX_BATCH, suggest_named
-from botorch_empirical.workflow.prior import EmpiricalPrior
+from botorch_empirical.workflow.named import suggest_named
+from botorch_empirical.workflow.prior import EmpiricalPrior, check_fitted
 
 RAW_SAMPLES = 1024
 RESTARTS = 8
 CHUNK = 2048
+MAX_BATCH = 1000
 
 
 @torch.inference_mode(False)
@@ -52,14 +53,17 @@ def suggest(
         train_Yvar: The outcomes' noise variances, if known.
         seed: Picks the points from which a box is searched.
     """
-    if not isinstance(prior, EmpiricalPrior):
-        raise InputError(
-            f"prior must come from fit_prior, but it is a {type(prior).__name__}."
-        )
+    check_fitted(prior)
+    if not isinstance(q, Integral) or not 1 <= q <= MAX_BATCH:
+        raise InputError(f"Ask for 1 to {MAX_BATCH} suggestions at a time, not {q!r}.")
+    if candidates is not None and bounds is not None:
+        raise InputError("Give either candidates or bounds, not both.")
     tensors = [
         x for x in (train_X, candidates, bounds, pending) if isinstance(x, Tensor)
     ]
     if not tensors and train_Y is None and (prior.space or train_X is not None):
+        if train_Yvar is not None:
+            raise InputError("train_Yvar needs train_X and train_Y to be tensors.")
         return suggest_named(
             prior,
             train_X,
@@ -69,12 +73,7 @@ def suggest(
             pending=pending,
             seed=seed,
         )
-    check_count("q", q)
     prior = prior.to(tensors[0].device) if tensors else prior
-    if q > MAX_BATCH:
-        raise InputError(f"Ask for at most {MAX_BATCH} suggestions at a time, not {q}.")
-    if candidates is not None and bounds is not None:
-        raise InputError("Give either candidates or bounds, not both.")
     box = prior.bounds if bounds is None else checked_bounds(bounds, prior.bounds)
     tried, waiting = (
         box[:0] if points is None else checked_points(name, points, box)

@@ -111,15 +111,15 @@ def test_failed_and_pruned_runs_are_counted_and_never_used(runs):
     history = read_history(runs, minimize="loss")
     assert history.left_out == {
         "pruned": 2,
-        "failed": 1,
+        "failed": 2,
         "unfinished": 1,
-        "without an outcome": 2,
+        "without an outcome": 1,
         "without a task": 1,
         "without solver": 1,
     }
     kept = [*range(4, 10), *range(14, 20)]
     assert history["a"].Y[:, 0].tolist() == runs.loss[kept].tolist()
-    assert "2 pruned, 1 failed" in str(history)
+    assert "2 pruned, 2 failed" in str(history)
 
 
 def test_a_column_that_only_finished_runs_fill_is_a_metric(runs):
@@ -241,3 +241,26 @@ def test_what_is_lost_or_pooled_is_logged(runs, caplog):
     marked = runs.assign(params_x=runs.dropout, params_seed=runs.depth)
     read_history(marked, minimize="loss")
     assert "'params_seed' as bookkeeping" in caplog.text
+
+
+@pytest.mark.parametrize("levels", [[0, 1e-6, 1e-4, 1e-2], [0, 10, 100, 1000, 10_000]])
+def test_zero_among_decades_keeps_the_log_scale(levels):
+    table = pd.DataFrame({"decay": levels * 5, "loss": range(5 * len(levels))})
+    space = read_history(table, minimize="loss", parameters=["decay"]).space
+    X = space.encode(table[: len(levels)])
+    assert X.diff(dim=0).min() > 1
+    assert space.decode(X).decay.tolist() == levels
+    assert space.quantile(np.array([[0.0], [1.0]])).decay.tolist() == [0, levels[-1]]
+
+
+def test_scikit_learns_none_is_a_choice():
+    depths = [None, 2, 4, 8] * 3
+    table = pd.DataFrame({"param_depth": depths, "mean_test_score": range(12)})
+    history = read_history(table, maximize="mean_test_score")
+    assert history.space["depth"].choices == (2, 4, 8, None) and not history.left_out
+
+
+def test_ratios_are_settings_but_times_are_not():
+    times = [f"10:{minute}" for minute in range(10, 40)]
+    table = pd.DataFrame({"mix": ["80:20", "50:50"] * 15, "at": times, "y": range(30)})
+    assert read_history(table, maximize="y").space.names == ["mix"]

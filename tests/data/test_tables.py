@@ -90,6 +90,8 @@ def test_words_that_only_look_like_missing_values_are_kept(tmp_path):
         ("a.csv", b"1,2\n3,4\n", "needs a header"),
         ("a.csv", "x,é\n1,2\n".encode("cp1252"), "not UTF-8"),
         ("a.csv", "x,y\n1,2\n".encode("utf-16"), "not UTF-8"),
+        ("a.csv.gzip", gzip.compress(b"x,y\n", mtime=0), "Unpack"),
+        ("a.csv", b"x,y\n\0\0\x001,2\n", "NUL characters"),
         ("a.xlsx", b"PK", "Export it"),
         ("a.parquet", b"x,y\n", "cannot be read"),
         ("a.csv.zip", b"x,y\n", "cannot be read"),

@@ -127,6 +127,18 @@ def test_distances_are_each_tasks_density(name):
     assert_close(found, torch.stack(expected), **TIGHT)
 
 
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("name", LAYOUTS)
+@torch.no_grad()
+def test_shifts_are_each_tasks_posterior_mean(name, steps):
+    datasets, layout = layout_of(name)
+    mu, Sigma = moments = run_em(layout, EMOptions(steps))[0]
+    for data, shift in zip(datasets, layout.shifts(moments), strict=True):
+        normal, W = marginal(data, *modules(0.3), layout.Z, mu, Sigma, 0.05)
+        alpha = normal.precision_matrix @ (data.Y[:, 0] - normal.mean)
+        assert_close(shift, Sigma @ W.T @ alpha, **TIGHT)
+
+
 @pytest.mark.parametrize("name, tasks", [(n, 6) for n in LAYOUTS] + [("prefix", 50)])
 @torch.no_grad()
 def test_weights_count_like_copies_of_a_task(name, tasks):

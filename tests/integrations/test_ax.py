@@ -1,10 +1,19 @@
 import logging
 
+import numpy as np
+import pandas as pd
 import pytest
 from ax.api.client import Client
 from ax.api.configs import ChoiceParameterConfig, RangeParameterConfig
 
-from botorch_empirical import Categorical, Float, InputError, Integer, read_history
+from botorch_empirical import (
+    Categorical,
+    Float,
+    InputError,
+    Integer,
+    fit_prior,
+    read_history,
+)
 from botorch_empirical.integrations.ax import (
     empirical_strategy,
     history_from_experiments,
@@ -140,3 +149,24 @@ def test_a_range_with_a_step_stays_a_range():
     assert past._experiment.search_space.check_membership(values)
     with pytest.raises(InputError, match="experiments or clients, not str"):
         history_from_experiments("client.json")
+
+
+def test_a_limit_on_a_long_sum_is_met_from_the_first_trial():
+    names = [f"x{i}" for i in range(10)]
+    shares = np.random.default_rng(0).dirichlet(np.ones(11), 40)[:, :10]
+    table = pd.DataFrame(shares, columns=names)
+    table = table.assign(task=table.index % 2, loss=-table.x0)
+    space = [Float(name, 0, 1) for name in names]
+    prior = fit_prior(read_history(table, minimize="loss", parameters=space))
+    ranges = [RangeParameterConfig(name, (0.0, 1.0), "float") for name in names]
+    limit = [" + ".join(names) + " <= 1"]
+    client = new_client(parameters=ranges, prior=prior, parameter_constraints=limit)
+    (values,) = client.get_next_trials(1).values()
+    assert sum(values.values()) <= 1 + 1e-12 and values["x0"] > 0.2
+
+
+def test_impossible_constraints_are_named():
+    linear = [RangeParameterConfig("rate", (1e-3, 0.1), "float"), *PARAMETERS[1:]]
+    client = new_client(parameters=linear, parameter_constraints=["depth + rate <= 1"])
+    with pytest.raises(InputError, match="meets the constraints"):
+        client.get_next_trials(1)

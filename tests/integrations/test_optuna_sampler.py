@@ -14,7 +14,7 @@ from botorch_empirical.integrations.optuna import (
     history_from_studies,
     prior_from_studies,
 )
-from botorch_empirical.workflow import named
+from botorch_empirical.workflow import evolution, named
 from tests.tuning import SPACE, excess, loss, tuning_prior
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -53,8 +53,9 @@ class TestConformance(
     @pytest.fixture
     def sampler(self, monkeypatch):
         # These tests ask for thousands of values, and only that they be valid.
-        for name, size in ("FIRST_POINTS", 8), ("NEIGHBOURS", 1), ("MAX_PENDING", 1):
-            monkeypatch.setattr(named, name, size)
+        monkeypatch.setattr(evolution, "FIRST_POINTS", 8)
+        monkeypatch.setattr(evolution, "NEIGHBOURS", 1)
+        monkeypatch.setattr(named, "MAX_PENDING", 1)
         return lambda: EmpiricalSampler(xy_prior())
 
 
@@ -170,3 +171,41 @@ def test_mistakes_are_named(tmp_path):
     with pytest.raises(InputError, match="'rate' is missing from task 'short'"):
         history_from_studies([full, partial])
     assert len(history_from_studies([full, partial], ignore=["rate", "solver"])) == 2
+
+
+@pytest.mark.parametrize("outcome", [np.nan, np.inf])
+def test_the_sampler_leaves_a_region_where_trials_diverge(outcome):
+    def objective(trial):
+        settings = ask(trial)
+        return outcome if settings["depth"] > 4 else loss(settings)
+
+    study = new_study()
+    study.optimize(objective, 14)
+    assert sum(trial.params["depth"] > 4 for trial in study.trials) <= 7
+    assert excess(study.best_params) < 1.2
+
+
+def test_a_parameter_that_depends_on_two_others_loses_no_trial():
+    def objective(trial):
+        a, b = (trial.suggest_categorical(name, ["on", "off"]) for name in "ab")
+        return trial.suggest_float("x", 0, 1) if a == b == "on" else -1
+
+    history = history_from_studies([random_study(objective, 30)])
+    assert len(history[0].X) == 30 and not history.left_out
+
+
+def test_a_linear_range_may_start_at_zero_where_the_prior_is_logarithmic():
+    study = new_study()
+    study.enqueue_trial({"rate": 0.0})
+    study.optimize(lambda trial: trial.suggest_float("rate", 0, 0.1), 3)
+    assert all(trial.value > 0 for trial in study.trials[1:])
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+def test_a_wrapper_that_fixes_a_parameter_is_planned_for():
+    sampler = EmpiricalSampler(tuning_prior())
+    fixing = optuna.samplers.PartialFixedSampler({"depth": 1}, sampler)
+    study = optuna.create_study(sampler=fixing)
+    study.optimize(lambda trial: loss(ask(trial)), 3)
+    plan, _ = study.trials[-1].system_attrs["botorch_empirical:plan"]
+    assert plan == study.trials[-1].params

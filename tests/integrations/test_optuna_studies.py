@@ -4,13 +4,13 @@ from contextlib import closing
 import optuna
 import pytest
 
-from botorch_empirical import InputError
+from botorch_empirical import InputError, read_history
 from botorch_empirical.integrations.optuna import history_from_studies
 
 
-def study_of(objective):
+def study_of(objective, trials=6):
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
-    study.optimize(objective, 6)
+    study.optimize(objective, trials)
     return study
 
 
@@ -55,3 +55,20 @@ def test_another_database_is_refused_and_left_as_it_was(tmp_path):
     with pytest.raises(InputError, match="Give a storage URL"):
         history_from_studies(path)
     assert path.read_bytes() == before
+
+
+def test_an_export_keeps_trials_that_a_rule_on_two_parameters_spares(tmp_path):
+    def objective(trial):
+        a, b = trial.suggest_float("a", 0, 1), trial.suggest_float("b", 0, 1)
+        return a + (trial.suggest_float("c", 0, 1) if a > b else b)
+
+    study = study_of(objective, trials=20)
+    study.trials_dataframe().to_csv(tmp_path / "study.csv")
+    exported = read_history(tmp_path / "study.csv", minimize="value")
+    assert exported.space.names == ["a", "b", "c"]
+    assert len(exported[0].X) == len(history_from_studies(study)[0].X) == 20
+
+    table = study.trials_dataframe()
+    table["task"] = table["params_c"].isna().map({True: "without", False: "with"})
+    with pytest.raises(InputError, match="'c' is missing from task 'without'"):
+        read_history(table, minimize="value")

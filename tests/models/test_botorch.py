@@ -172,6 +172,7 @@ def test_fitting_a_model_list(case):
     )
     mll = fit_gpytorch_mll(SumMarginalLogLikelihood(models.likelihood, models))
     assert not mll.training
+    assert all(moments(model)[0].isfinite().all() for model in models.models)
 
 
 def test_overwriting_a_model_leaves_the_prior_alone(case, model):

@@ -114,6 +114,9 @@ def test_t_batches_in_float32_and_after_inference_mode():
     found = moments(model, query)[0]
     assert_close(found, expected, atol=1e-4, rtol=0)
     assert torch.autograd.grad(found.sum(), query)[0].any()
+    assert_close(
+        moments(model, query), moments(model, query.double()), atol=0, rtol=1e-12
+    )
 
 
 def test_t_batches_follow_every_change_of_the_model():

@@ -73,3 +73,13 @@ def test_finds_an_inverted_shape_that_leaves_the_residuals_normal():
     result = check_prior(prior, list(map(ExperimentDataset, X, Y)))
     assert result.spread == pytest.approx(1, abs=0.1)
     assert result.p_value < 0.01
+
+
+def test_rows_sorted_by_outcome_are_no_misfit():
+    def leaderboard(data):
+        order = data.Y[:, 0].argsort(descending=True)
+        return ExperimentDataset(data.X[order], data.Y[order])
+
+    samples = [[*map(leaderboard, draw_tasks())] for _ in range(20)]
+    checks = [check_prior(gp_prior(), tasks) for tasks in samples]
+    assert sum(check.p_value <= 0.05 for check in checks) <= 3

@@ -12,6 +12,7 @@ from botorch_empirical import (
     select_kernel,
 )
 from botorch_empirical.data.datasets import pack
+from botorch_empirical.selection.candidates import fair_order
 from botorch_empirical.selection.kernels import folds
 
 
@@ -77,3 +78,13 @@ def test_bad_input():
         select_kernel(tasks, [RBFKernel()])
     with pytest.raises(InputError, match="Kernel 'rbf'"):
         select_kernel(tasks, {"rbf": RBFKernel})
+
+
+def test_rows_sorted_by_outcome_are_scored_as_if_shuffled():
+    tasks = pack(draw_tasks("rbf", count=6, n=24))
+    leaderboards = tasks.reordered(tasks.order_by(tasks.y))
+    shuffled = leaderboards.reordered(fair_order(leaderboards))
+    assert not shuffled.y.equal(leaderboards.y)
+    kernels = {"rbf": ScaleKernel(RBFKernel())}
+    a, b = (select_kernel(t, kernels).to_dataframe() for t in (leaderboards, shuffled))
+    assert a.equals(b)

@@ -8,7 +8,13 @@ from gpytorch.kernels import RBFKernel
 from safetensors.torch import load, load_file
 from torch.testing import assert_close
 
-from botorch_empirical import EmpiricalPrior, EMPriorContainer, InputError, LowRankPrior
+from botorch_empirical import (
+    EmpiricalPrior,
+    EMPriorContainer,
+    Float,
+    InputError,
+    LowRankPrior,
+)
 from botorch_empirical.em.pretrain import pretrain_em_prior
 from tests.bowls import bowl, bowl_prior, bowls, forecast
 from tests.models.factories import base_modules, em_prior, history, observations, points
@@ -74,6 +80,13 @@ def test_version_1_of_the_other_priors_still_loads(name, kind, expected):
     assert_close(load(prior.to_bytes()), load_file(path))
 
 
+def test_version_1_keeps_names_offsets_and_the_map_of_failures():
+    prior = EmpiricalPrior.load(VERSION_1.with_name("named_prior_v1.safetensors"))
+    assert prior.space["decay"] == Float("decay", 0, 1, log=True, offset=1e-5)
+    X = prior.space.encode([{"decay": decay, "depth": 2} for decay in (0, 0.2)])
+    assert prior.failures(X).round().tolist() == [0, 1]
+
+
 def test_a_default_prior_reloads_exactly_and_without_its_outcomes(tmp_path):
     bowl_prior().save(tmp_path / "prior")
     loaded = EmpiricalPrior.load(tmp_path / "prior")
@@ -81,3 +94,8 @@ def test_a_default_prior_reloads_exactly_and_without_its_outcomes(tmp_path):
     assert str(loaded) == str(bowl_prior())
     stored = torch.cat([value.flatten() for value in load(loaded.to_bytes()).values()])
     assert not torch.isin(torch.cat([task.Y for task in bowls()]), stored).any()
+
+
+def test_damaged_bytes_are_not_reported_as_a_file():
+    with pytest.raises(InputError, match=r"^The data is truncated"):
+        EMPriorContainer.from_bytes(em_prior().to_bytes()[:100])

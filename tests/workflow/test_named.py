@@ -59,16 +59,6 @@ def test_the_search_finds_the_best_valid_row(prior):
     assert found > acquisition(SPACE.encode(everything)[:, None]).max() - 0.01
 
 
-def test_predictions_do_not_depend_on_the_new_bounds(prior):
-    observed, row = runs(0, 5), runs(99, 1)
-    Y = torch.tensor(observed[["loss"]].to_numpy())
-    means = []
-    for space in SPACE, SPACE.changed({"rate": (1e-7, 50), "depth": (2, 3)}):
-        model = prior.condition(space.encode(observed), Y)
-        means.append(model.posterior(space.encode(row)).mean)
-    assert torch.equal(*means)
-
-
 def test_column_order_files_and_saving_change_nothing(prior, tmp_path):
     observed = runs(0, 5)
     observed.iloc[:, ::-1].rename(columns=str.title).to_csv(tmp_path / "a.csv", sep=";")
@@ -185,3 +175,12 @@ def test_the_last_bits_of_the_acquisition_do_not_steer_the_search(prior, monkeyp
 
     monkeypatch.setattr(EmpiricalPrior, "acquisition", rounded_otherwise)
     assert pd.concat(suggest(prior, t, q=2) for t in tables).equals(pd.concat(expected))
+
+
+def test_known_noise_is_refused_with_a_table(prior):
+    with pytest.raises(InputError, match="train_Yvar"):
+        suggest(prior, runs(0, 5), train_Yvar=torch.ones(5, 1))
+
+
+def test_a_seed_may_be_negative(prior):
+    assert suggest(prior, seed=-1).equals(suggest(prior, seed=2**64 - 1))

@@ -12,7 +12,9 @@ from botorch_empirical import (
     StopRule,
     fit_prior,
 )
+from botorch_empirical.curves.family import CurveFamily
 from tests.curves.simulated import STEPS, family, joint_family, losses, two_outputs
+from tests.tuning import random_curves
 
 EPOCHS = torch.arange(1.0, 21.0, dtype=torch.float64)
 BOUNDS = EPOCHS[[0, -1], None]
@@ -133,3 +135,24 @@ def test_mistakes_are_named(rule):
         rule.should_stop([1, 2], [1.0, 0.9, 0.8], BEST)
     with pytest.raises(InputError, match="lists of numbers"):
         rule.should_stop([1], ["low"], BEST)
+
+
+def test_a_rule_needs_a_fitted_prior():
+    with pytest.raises(InputError, match="must come from fit_prior"):
+        StopRule("tuning.prior")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_complete_curves_share_one_scale(seed):
+    epochs, curves = torch.arange(20.0)[:, None], torch.tensor(random_curves(8, seed))
+    prior = fit_prior([ExperimentDataset(epochs, y[:, None]) for y in curves])
+    assert isinstance(prior.family, CurveFamily)
+
+
+def test_one_early_report_stops_nothing_but_infinity():
+    epochs, curves = torch.arange(20.0)[:, None], torch.tensor(random_curves(12))
+    history = [ExperimentDataset(epochs, y[:, None]) for y in curves]
+    rule = StopRule(fit_prior(history, maximize=False))
+    runs = [[2.0], [2.0, 1.9], [math.inf]]
+    assert rule.should_stop([0, 1], runs, best=-5.0).tolist() == [False, True, True]
+    assert rule.should_stop([10], [1.3], best=-5.0)

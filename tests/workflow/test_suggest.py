@@ -91,8 +91,8 @@ def test_one_input_on_a_shared_scale(sign):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"q": 0}, "q must be"),
-        ({"q": 10**6}, "at most"),
+        ({"q": 0}, "1 to 1000"),
+        ({"q": 10**6}, "1 to 1000"),
         ({"candidates": BOX, "bounds": BOX}, "not both"),
         ({"candidates": torch.zeros(3, 5)}, "2 columns"),
         ({"pending": BOX * torch.nan}, "pending is NaN"),

@@ -21,7 +21,7 @@ from botorch_empirical.integrations.common import next_settings
 from botorch_empirical.integrations.optuna.studies import (
     as_parameter,
     as_search,
-    maximizes,
+    check_single_objective,
 )
 from botorch_empirical.workflow.named import check_single_outcome, named_space
 from botorch_empirical.workflow.prior import EmpiricalPrior
@@ -37,8 +37,8 @@ _PLANNING = threading.Lock()
 class EmpiricalSampler(BaseSampler):
     """Bayesian optimisation under an empirical prior, from the first trial on.
 
-    Running, failed and pruned trials count as pending: their settings are avoided,
-    and their values are not used.
+    Failed and pruned trials count as worse than the best one, and a region in which
+    trials fail is avoided. Their values are not used.
 
     Args:
         prior: From `prior_from_studies`, or any prior with named parameters. If the
@@ -69,7 +69,7 @@ class EmpiricalSampler(BaseSampler):
     ) -> dict[str, BaseDistribution]:
         # Empty at first. Optuna refuses a distribution that differs from the
         # objective's, so the prior's ranges are used in `sample_independent` instead.
-        maximizes(study)
+        check_single_objective(study)
         shared = intersection_search_space(study.get_trials(deepcopy=False))
         return {n: d for n, d in shared.items() if self._knows(n, d) and not d.single()}
 
@@ -80,7 +80,8 @@ class EmpiricalSampler(BaseSampler):
         search_space: dict[str, BaseDistribution],
     ) -> dict[str, Any]:
         known = {n: d for n, d in search_space.items() if self._knows(n, d)}
-        plan = self._plan(study, trial, known) if known else {}
+        asked = known | self._withheld(study, trial, search_space)
+        plan = self._plan(study, trial, asked) if known else {}
         return {n: _as_choice(plan[n], d) for n, d in known.items() if n in plan}
 
     def sample_independent(
@@ -90,7 +91,7 @@ class EmpiricalSampler(BaseSampler):
         param_name: str,
         param_distribution: BaseDistribution,
     ) -> Any:
-        maximizes(study)
+        check_single_objective(study)
         if self._knows(param_name, param_distribution):
             plan = self._plan(study, trial, {param_name: param_distribution})
             if param_name in plan:
@@ -99,6 +100,14 @@ class EmpiricalSampler(BaseSampler):
         return self._independent.sample_independent(
             study, trial, param_name, param_distribution
         )
+
+    def _withheld(
+        self, study: Study, trial: FrozenTrial, asked: dict[str, BaseDistribution]
+    ) -> dict[str, BaseDistribution]:
+        """What a wrapper such as `PartialFixedSampler` sets, at its latest values."""
+        names = self.infer_relative_search_space(study, trial).keys() - asked.keys()
+        complete = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+        return {n: CategoricalDistribution([complete[-1].params[n]]) for n in names}
 
     def _knows(self, name: str, distribution: BaseDistribution) -> bool:
         if name not in self._space.names:

@@ -21,7 +21,7 @@ from optuna.study import Study, StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from botorch_empirical.data.cells import plain
-from botorch_empirical.data.history import History, outcome_names
+from botorch_empirical.data.history import History, as_names
 from botorch_empirical.data.parameters import Categorical, Float, Integer, Parameter
 from botorch_empirical.errors import InputError
 from botorch_empirical.integrations.common import Search, history_from_searches
@@ -47,7 +47,7 @@ def history_from_studies(studies: Studies, ignore: Sequence[str] = ()) -> Histor
     """
     searches = [as_search(s, s.get_trials(deepcopy=False)) for s in load(studies)]
     searches = [search for search in searches if search.settings]
-    return history_from_searches(searches, "value", outcome_names(ignore))
+    return history_from_searches(searches, "value", as_names(ignore))
 
 
 def load(studies: Studies) -> list[Study]:
@@ -79,12 +79,16 @@ def _open(url: str) -> BaseStorage:
         raise InputError(f"The database is not an Optuna storage: {cause}.") from error
 
 
-def maximizes(study: Study) -> bool:
+def check_single_objective(study: Study) -> None:
     if len(study.directions) > 1:
         raise InputError(
             f"Study {study.study_name!r} has several objectives, but only one is "
             "supported."
         )
+
+
+def maximizes(study: Study) -> bool:
+    check_single_objective(study)
     return study.direction == StudyDirection.MAXIMIZE
 
 
@@ -114,5 +118,5 @@ def as_parameter(name: str, distribution: BaseDistribution) -> Parameter:
 
 def _final_value(trial: FrozenTrial) -> float:
     """A pruned trial has a value too, but not a final one."""
-    value = trial.value if trial.state == TrialState.COMPLETE else None
-    return value if value is not None and math.isfinite(value) else math.nan
+    complete = trial.state == TrialState.COMPLETE
+    return trial.value if complete and trial.value is not None else math.nan
