@@ -1,19 +1,12 @@
 """Extrapolation, early stopping, several outputs and forecasts, on real curves.
 
-    python -m benchmarks.curves [--data FOLDER] [--seeds N] [PART ...]
-
-The part `speed` also times BoTorch main, if its empirical GPs are importable.
+python -m benchmarks.curves [--data FOLDER] [--seeds N] [PART ...]
 """
 
 from __future__ import annotations
 
 import argparse
-import importlib
-import multiprocessing
-import resource
-import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -22,9 +15,6 @@ import pandas as pd
 import scipy.stats
 import torch
 from botorch.fit import fit_gpytorch_mll
-from gpytorch.kernels import MaternKernel, ScaleKernel
-from gpytorch.likelihoods import GaussianLikelihood
-from gpytorch.means import ConstantMean
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor
 from torch.distributions import LogNormal, Normal
@@ -231,65 +221,7 @@ def forecasts(args: argparse.Namespace) -> None:
             report(f"CO2 from {year}", name, *moments, Y[1304:])
 
 
-def fit_many(folder: Folder, count: int, steps: int) -> tuple[float, float]:
-    """Seconds for `fit_prior`, and the peak GB above what the history itself takes."""
-    curves = torch.tensor(learning_curves(folder, "Train/loss")).unsqueeze(-1)
-    Y = curves[torch.randint(2000, (count,)), :steps]
-    Y += 1e-3 * torch.randn_like(Y)
-    X, stops = [EPOCHS[:n] for n in range(51)], torch.randint(3, steps + 1, (count,))
-    history = [
-        be.ExperimentDataset(X[n], Y[i, :n]) for i, n in enumerate(stops.tolist())
-    ]
-    fit, before = be.fit_prior, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    start = time.perf_counter()
-    fit(history, progress=False)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return time.perf_counter() - start, (peak - before) / 2**20
-
-
-@torch.no_grad()
-def speed(args: argparse.Namespace) -> None:
-    print_header("Job", "Seconds", "Added GB")
-    for count, steps in (10_000, 50), (100_000, 50), (100_000, 10), (1_000_000, 10):
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            seconds, memory = pool.apply(fit_many, (args.data, count, steps))
-        print_row(
-            f"`fit_prior`, {count:,} curves of up to {steps} steps",
-            f"{seconds:.1f}",
-            f"{memory:.2f}",
-        )
-
-    def extrapolate(condition: Callable, batches: Tensor) -> float:
-        start = time.perf_counter()
-        for Y in batches:
-            posterior = condition(EPOCHS[:10], Y).posterior(EPOCHS[10:])
-            assert (posterior.mean.isfinite() & (posterior.variance > 0)).all()
-        return time.perf_counter() - start
-
-    history, curves = split(args.data, ("loss",), 0)
-    prior, seen = be.fit_prior(history), curves[:1000, :10]
-    ours = min(extrapolate(prior.condition, seen[None]) for _ in range(3))
-    print_row("Extrapolate 1000 curves in one call", f"{ours:.3f}", "")
-    with suppress(ImportError):
-        peer = importlib.import_module("botorch.models.empirical_gps")
-        utils = importlib.import_module("botorch.models.empirical_gps.utils")
-        modules = ConstantMean().double(), ScaleKernel(MaternKernel()).double()
-        tasks = [utils.ExperimentDataset(task.X, task.Y) for task in history]
-        em_prior = peer.pretrain_em_prior(tasks, *modules, 1e-2)
-        condition = partial(
-            peer.EMEmpiricalGaussianProcess.from_pretrained,
-            em_prior,
-            likelihood=GaussianLikelihood().double(),
-        )
-        theirs = extrapolate(condition, seen)
-        print_row(
-            "The same with a BoTorch main model each",
-            f"{theirs:.3f} ({theirs / ours:.0f}x)",
-            "",
-        )
-
-
-PARTS = {f.__name__: f for f in (extrapolation, stopping, outputs, forecasts, speed)}
+PARTS = {f.__name__: f for f in (extrapolation, stopping, outputs, forecasts)}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Four ways to learn the base kernel, scored on tasks that none of them has seen.
+"""Ways to learn the base kernel, scored on tasks that none of them has seen.
 
     python -m benchmarks.kernel_learning [--data FOLDER] [--folds N]
 

@@ -57,11 +57,15 @@ def tasks() -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     yield "diabetes", X, y > np.median(y)
 
 
-def held_out_loss(X: np.ndarray, y: np.ndarray, settings: dict) -> float:
-    """NaN if training diverges."""
-    X_train, X_test, y_train, y_test = train_test_split(
+def split(X: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
+    return train_test_split(
         scale(X), y, train_size=min(400, len(y) // 2), stratify=y, random_state=0
     )
+
+
+def held_out_loss(X: np.ndarray, y: np.ndarray, settings: dict) -> float:
+    """NaN if training diverges."""
+    X_train, X_test, y_train, y_test = split(X, y)
     network = MLPClassifier(
         hidden_layer_sizes=(settings["units"],),
         activation=settings["activation"],

@@ -1,13 +1,14 @@
 """Optuna's samplers beside ours, on tuning tasks that none of them has seen.
 
-    python -m benchmarks.samplers [--suite SUITE] [--tasks N] [--seeds N]
+    python -m benchmarks.samplers [--suite SUITE] [--history tpe] [--seeds N]
     python -m benchmarks.samplers --scaling
 
-`mlp` trains the networks of `make_example_history` for real. A task's history is one
-random study of 50 trials on each task that derives from another data set. `lcbench`
-replaces training by a gradient-boosted fit to each task's 2000 recorded runs, and
-`lcbench-nearest` by the nearest of those runs. Their history is 50 recorded runs of
-each other task.
+`mlp` trains the networks of `make_example_history` for real, and `boosting` trains
+boosted trees on the same tasks. `lcbench` replaces training by a gradient-boosted fit
+to each task's 2000 recorded runs, and `lcbench-nearest` by the nearest of those runs.
+
+A task's history is one study of 50 trials on each task that derives from another data
+set. They are random trials or, with `--history tpe`, those of Optuna's default sampler.
 
 Regret is 0 at the best value that any run found and 1 at the median random trial.
 """
@@ -18,7 +19,7 @@ import argparse
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
@@ -27,7 +28,8 @@ import pandas as pd
 import torch
 from optuna.samplers import GPSampler, RandomSampler, TPESampler
 from sklearn.base import RegressorMixin
-from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.ensemble import GradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.metrics import log_loss
 from sklearn.neighbors import KNeighborsRegressor
 
 from benchmarks import make_example_history as mlp
@@ -41,16 +43,27 @@ TRIALS = 30
 PAST_TRIALS = 50
 ENQUEUED = 5
 OURS = "EmpiricalSampler"
+BOOSTING = SearchSpace(
+    [
+        Float("learning_rate", 0.01, 1, log=True),
+        Integer("n_estimators", 4, 40, log=True),
+        Integer("max_depth", 1, 8),
+        Integer("min_samples_leaf", 1, 40, log=True),
+        Float("subsample", 0.3, 1),
+        Float("max_features", 0.05, 0.7, log=True),
+    ]
+)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A loss to minimise, the median of random trials on it, and past studies."""
+    """A loss to minimise, the median of random trials on it, and a past study of it."""
 
+    source: object  # the data set that it derives from
     space: SearchSpace
     loss: Callable[[dict], float]
     median: float
-    past: list[optuna.Study]
+    study: optuna.Study
 
 
 def distributions(space: SearchSpace) -> dict:
@@ -75,27 +88,50 @@ def recorded_study(space: SearchSpace, rows: pd.DataFrame, values) -> optuna.Stu
 
 def mlp_problems(seed: int, data: str | None) -> Iterator[Problem]:
     history = read_history(MLP_TUNING, minimize="log_loss", parameters=mlp.SPACE)
-    random, studies = np.random.default_rng(seed), {}
-    for name, task in zip(history.tasks, history, strict=True):
+    random = np.random.default_rng(seed)
+    for name, X, y in mlp.tasks():
+        task, loss = history[name], partial(mlp.held_out_loss, X, y)
         rows = random.permutation(len(task.X))[:PAST_TRIALS]
-        settings = mlp.SPACE.decode(task.X[rows])
-        studies[name] = recorded_study(mlp.SPACE, settings, task.Y[rows])
-    for name, X, y in sorted(mlp.tasks(), key=lambda task: "_" in task[0]):
-        source = name.partition("_")[0]
-        past = [study for task, study in studies.items() if not task.startswith(source)]
-        median = history[name].Y.median().item()
-        yield Problem(mlp.SPACE, partial(mlp.held_out_loss, X, y), median, past)
+        study = recorded_study(mlp.SPACE, mlp.SPACE.decode(task.X[rows]), task.Y[rows])
+        yield Problem(_source(name), mlp.SPACE, loss, task.Y.median().item(), study)
+
+
+def boosting_problems(seed: int, data: str | None) -> Iterator[Problem]:
+    random = np.random.default_rng(seed)
+    for name, X, y in mlp.tasks():
+        loss = partial(_boosting_loss, X, y)
+        rows = BOOSTING.quantile(random.random((PAST_TRIALS, len(BOOSTING))))
+        values = list(map(loss, rows.to_dict("records")))
+        study = recorded_study(BOOSTING, rows, values)
+        yield Problem(_source(name), BOOSTING, loss, np.median(values), study)
 
 
 def lcbench_problems(nearest: bool, seed: int, data: str | None) -> Iterator[Problem]:
     space = SearchSpace([Float(name, 0, 1) for name in LCBENCH_INPUTS])
-    random, tasks, studies = np.random.default_rng(seed), lcbench_tasks(data), []
-    for task in tasks:
+    random = np.random.default_rng(seed)
+    for i, task in enumerate(lcbench_tasks(data)):
         X, y = task.sample(PAST_TRIALS, random)
-        studies.append(recorded_study(space, pd.DataFrame(X, columns=space.names), -y))
-    for i, task in enumerate(tasks):
+        study = recorded_study(space, pd.DataFrame(X, columns=space.names), -y)
         loss = partial(_predict, _surrogate(nearest, i, data))
-        yield Problem(space, loss, np.median(-task.y), studies[:i] + studies[i + 1 :])
+        yield Problem(i, space, loss, np.median(-task.y), study)
+
+
+def with_tpe_study(problem: Problem, seed: int) -> Problem:
+    study = optuna.create_study(sampler=TPESampler(seed=seed))
+    for _ in range(PAST_TRIALS):
+        trial = study.ask(distributions(problem.space))
+        study.tell(trial, problem.loss(trial.params))
+    return replace(problem, study=study)
+
+
+def _source(name: str) -> str:
+    return name.partition("_")[0]
+
+
+def _boosting_loss(X: np.ndarray, y: np.ndarray, params: dict) -> float:
+    X_train, X_test, y_train, y_test = mlp.split(X, y)
+    model = GradientBoostingClassifier(**params, random_state=0).fit(X_train, y_train)
+    return log_loss(y_test, model.predict_proba(X_test))
 
 
 @cache
@@ -113,9 +149,11 @@ def _predict(model: RegressorMixin, params: dict) -> float:
     return model.predict([[params[name] for name in LCBENCH_INPUTS]]).item()
 
 
-def run(problem: Problem, sampler, enqueued=()) -> tuple[np.ndarray, float]:
+def run(
+    space: SearchSpace, loss: Callable, sampler, enqueued=()
+) -> tuple[np.ndarray, float]:
     """The best loss after each trial, and the median seconds of trials 11 onwards."""
-    study, ranges = optuna.create_study(sampler=sampler), distributions(problem.space)
+    study, ranges = optuna.create_study(sampler=sampler), distributions(space)
     for params in enqueued:
         study.enqueue_trial(params)
     losses, seconds = [], []
@@ -123,31 +161,39 @@ def run(problem: Problem, sampler, enqueued=()) -> tuple[np.ndarray, float]:
         start = time.perf_counter()
         trial = study.ask(ranges)
         seconds.append(time.perf_counter() - start)
-        losses.append(problem.loss(trial.params))
+        losses.append(loss(trial.params))
         study.tell(trial, losses[-1])
     return np.fmin.accumulate(losses), float(np.median(seconds[10:]))
 
 
-def compare(problem: Problem, seed: int) -> dict[str, tuple[np.ndarray, float]]:
-    picked = np.random.default_rng(seed).permutation(len(problem.past))[:ENQUEUED]
-    best_past = [problem.past[i].best_params for i in picked]
-    prior = prior_from_studies(problem.past, progress=False)
+def compare(
+    problem: Problem, past: list[optuna.Study], seed: int
+) -> dict[str, tuple[np.ndarray, float]]:
+    picked = np.random.default_rng(seed).permutation(len(past))[:ENQUEUED]
+    best_past = [past[i].best_params for i in picked]
+    prior = prior_from_studies(past, progress=False)
+    tune = partial(run, problem.space, problem.loss)
     return {
-        OURS: run(problem, EmpiricalSampler(prior, seed=seed)),
-        "TPESampler": run(problem, TPESampler(seed=seed)),
-        "GPSampler": run(problem, GPSampler(seed=seed)),
-        f"GPSampler, {ENQUEUED} past best enqueued": run(
-            problem, GPSampler(seed=seed), best_past
+        OURS: tune(EmpiricalSampler(prior, seed=seed)),
+        "TPESampler": tune(TPESampler(seed=seed)),
+        "GPSampler": tune(GPSampler(seed=seed)),
+        f"GPSampler, {ENQUEUED} past best enqueued": tune(
+            GPSampler(seed=seed), best_past
         ),
-        "RandomSampler": run(problem, RandomSampler(seed=seed)),
+        "RandomSampler": tune(RandomSampler(seed=seed)),
     }
 
 
-def print_regrets(suite: Callable, tasks: int, seeds: int, data: str | None) -> None:
-    losses, seconds, medians = [], [], []
+def print_regrets(suite: Callable, args: argparse.Namespace) -> None:
+    losses, seconds, medians, seeds = [], [], [], args.seeds
     for seed in range(seeds):
-        for task, problem in zip(range(tasks), suite(seed, data), strict=False):
-            results = compare(problem, 1000 * seed + task)
+        problems = list(suite(seed, args.data))
+        if args.history == "tpe":
+            first = 1000 * seed + 500  # no past study shares a seed with a new one
+            problems = [with_tpe_study(p, i) for i, p in enumerate(problems, first)]
+        for task, problem in enumerate(problems[: args.tasks]):
+            past = [p.study for p in problems if p.source != problem.source]
+            results = compare(problem, past, 1000 * seed + task)
             losses.append([curve for curve, _ in results.values()])
             seconds.append([time for _, time in results.values()])
             medians.append(problem.median)
@@ -175,26 +221,27 @@ def print_scaling() -> None:
 
     print_header("Past studies", "Fit, s", "Suggestion, ms")
     target = new_loss()
-    problem = Problem(space, lambda params: target(list(params.values())), 0, [])
     for count in 10, 100, 1000:
         tables = [space.quantile(random.random((30, 5))) for _ in range(count)]
         past = [recorded_study(space, rows, new_loss()(rows)) for rows in tables]
         start = time.perf_counter()
         prior = prior_from_studies(past, progress=False)
         fit = time.perf_counter() - start
-        _, each = run(problem, EmpiricalSampler(prior))
+        _, each = run(space, lambda p: target([*p.values()]), EmpiricalSampler(prior))
         print_row(count, f"{fit:.1f}", f"{1000 * each:.0f}")
 
 
 def main() -> None:
     suites = {
         "mlp": mlp_problems,
+        "boosting": boosting_problems,
         "lcbench": partial(lcbench_problems, False),
         "lcbench-nearest": partial(lcbench_problems, True),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=suites, default="mlp")
-    parser.add_argument("--tasks", type=int, default=5)
+    parser.add_argument("--history", choices=["random", "tpe"], default="random")
+    parser.add_argument("--tasks", type=int, help="by default all")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--data", help="a folder that holds LCBenchLite")
     parser.add_argument("--scaling", action="store_true")
@@ -205,7 +252,7 @@ def main() -> None:
     if args.scaling:
         print_scaling()
     else:
-        print_regrets(suites[args.suite], args.tasks, args.seeds, args.data)
+        print_regrets(suites[args.suite], args)
 
 
 if __name__ == "__main__":
