@@ -1,9 +1,14 @@
-"""Seeded random draws. They are made on the CPU, so that every device gets the same."""
+"""Samples and seeded draws. Made on the CPU, they are the same on every device."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
+
+
+def evenly(size: int, count: int) -> Tensor:
+    """`count` evenly spaced indices below `size`, with the first and the last."""
+    return torch.linspace(0, size - 1, count, device="cpu").long()
 
 
 def seeded(seed: int = 0) -> torch.Generator:

@@ -3,6 +3,7 @@
 import warnings
 from functools import cache, partial
 
+import optuna
 import pytest
 import torch
 from botorch import fit_gpytorch_mll
@@ -17,10 +18,11 @@ from torch.testing import assert_close
 
 import botorch_empirical as be
 from botorch_empirical import plotting
+from botorch_empirical.integrations.optuna import EmpiricalSampler
 from tests.bowls import BOX, OPTIMUM, bowl, bowls, forecast
 from tests.curves.simulated import STEPS, cut_off, losses, two_outputs
 from tests.em.histories import draw, inputs_of, modules, points
-from tests.tuning import excess, runs, tuning_prior
+from tests.tuning import ask, excess, loss, past_runs, prior_of, runs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -37,13 +39,13 @@ def moved(value, device=GPU):
 
 
 def agree(function, *inputs, tolerance=1e-6):
-    """The function's tensors follow its inputs, with or without a default device."""
+    """The function's tensors follow its inputs, whatever the default device."""
     expected = function(*inputs)
-    for default in "cpu", GPU:
+    for default, device in ("cpu", GPU), (GPU, GPU), (GPU, "cpu"):
         with torch.device(default):
-            found = function(*moved(inputs))
+            found = function(*moved(inputs, device))
         for ours, theirs in zip(found, expected, strict=True):
-            assert not isinstance(ours, torch.Tensor) or ours.device.type == GPU
+            assert not isinstance(ours, torch.Tensor) or ours.device.type == device
             assert_close(moved(ours, "cpu"), theirs, atol=tolerance, rtol=tolerance)
 
 
@@ -241,13 +243,21 @@ def test_own_loop():
     assert_close(paths.mean(0), model.posterior(new.X).mean[:, 0], atol=0.3, rtol=0)
 
 
-def test_named_parameters(tmp_path):
-    prior = copied_to(GPU, tuning_prior(), tmp_path)
-    assert excess(be.suggest(prior, runs(0, 5), q=2)).min() < 0.5
-    found, expected = (
-        be.suggest(p, candidates=runs(0)) for p in (prior, tuning_prior())
-    )
-    assert found.equals(expected)
+def failing(table):
+    return table.assign(loss=table["loss"].where(table["rate"] < 0.1))
+
+
+@pytest.mark.parametrize("default, device", [("cpu", GPU), (GPU, GPU), (GPU, "cpu")])
+def test_tables_and_optuna(default, device):
+    past, seen, pool = failing(past_runs()), failing(runs(0, 8)), runs(20)
+    expected = be.suggest(prior_of(past), seen, candidates=pool)
+    with torch.device(default):
+        prior = prior_of(past).to(device)
+        assert be.suggest(prior, seen, candidates=pool).equals(expected)
+        assert excess(be.suggest(prior, seen, q=2)).min() < 0.5
+        study = optuna.create_study(sampler=EmpiricalSampler(prior, seed=0))
+        study.optimize(lambda trial: loss(ask(trial)), n_trials=4)
+    assert excess(study.best_params) < 0.5
 
 
 @pytest.mark.parametrize("name", ["curves", "irregular curves"])

@@ -37,6 +37,14 @@ def loss(row, task=0):
     return 3 + np.cos(task) + (1 + 0.3 * np.sin(3 * task)) * excess(row, task)
 
 
+def ask(trial):
+    return {
+        "rate": trial.suggest_float("rate", 1e-4, 1, log=True),
+        "depth": trial.suggest_int("depth", 1, 8),
+        "solver": trial.suggest_categorical("solver", ["adam", "lbfgs", "sgd"]),
+    }
+
+
 def runs(task, n=25):
     table = SPACE.quantile(np.random.default_rng(task).random((n, len(SPACE))))
     return table.assign(loss=loss(table, task).astype(float))

@@ -76,7 +76,7 @@ def hold_out(family: CurveFamily, tasks: Tasks, components: int) -> Trial:
     level = cuts[:, None].expand(-1, m)
     groups = [level] if prefixes or len(Y) * len(cuts) <= affordable else level.split(1)
     if m > 1:  # every other output is shown for longer
-        staggered = cuts[torch.tensor([[0, 2], [1, 4]]).tile(m)[:, :m]]
+        staggered = cuts[[0, 2, 1, 4]].view(2, 2).tile(m)[:, :m]
         groups = [*groups, *staggered.split(1), *staggered.roll(1, -1).split(1)]
     parts = [_forecast(family, X, Y, Yvar, group, steps[-1]) for group in groups]
     joined = [torch.cat(column) for column in zip(*parts, strict=True)]

@@ -9,6 +9,7 @@ from gpytorch.kernels import AdditiveKernel, Kernel, MaternKernel, ScaleKernel
 from torch import Tensor
 
 from botorch_empirical.curves.structure import variance_components_step
+from botorch_empirical.draws import evenly
 from botorch_empirical.em.base import Moments, gram
 from botorch_empirical.gaussian import (
     add_diagonal,
@@ -36,7 +37,7 @@ def unexplained(steps: Tensor, Y: Tensor, rank: int | None) -> tuple[float, Kern
         kernels.append(MaternKernel(nu).to(Y))
         kernels[-1].lengthscale = Y.new_tensor(share * span)
     if len(steps) > PROBED_STEPS:  # in pairs, which tell noise from a walk
-        probed = torch.linspace(0, len(steps) - 2, PROBED_STEPS // 2).long()
+        probed = evenly(len(steps) - 1, PROBED_STEPS // 2)
         probed = torch.cat([probed, probed + 1]).unique()
         steps, Y = steps[probed], Y[:, probed]
     atoms = [
@@ -45,7 +46,7 @@ def unexplained(steps: Tensor, Y: Tensor, rank: int | None) -> tuple[float, Kern
     ]
     unit = Y.std().clamp_min(1e-6 * Y.abs().max()).clamp_min(1e-100)
     known, samples = [], []
-    for fold in torch.arange(len(Y)).tensor_split(min(FOLDS, len(Y))):
+    for fold in torch.arange(len(Y), device="cpu").tensor_split(min(FOLDS, len(Y))):
         mean, root = sample_moments(
             torch.cat([Y[: fold[0]], Y[fold[-1] + 1 :]]) / unit, rank
         )

@@ -10,6 +10,7 @@ import torch
 from botorch.models.transforms.input import InputTransform
 from torch import Tensor
 
+from botorch_empirical.draws import evenly
 from botorch_empirical.em.container import Convergence
 from botorch_empirical.gaussian import (
     LOG_2PI,
@@ -163,8 +164,7 @@ class RankedFamily:
         if Yvar is not None and gains.numel():
             gains, noise = self._denoised(gains, Yvar[..., 0])
         if gains.shape[-1] > MAX_WEIGHED_ROWS:
-            evenly = torch.linspace(0, gains.shape[-1] - 1, MAX_WEIGHED_ROWS).long()
-            rows = gains.argsort()[..., evenly]
+            rows = gains.argsort()[..., evenly(gains.shape[-1], MAX_WEIGHED_ROWS)]
             x, gains = x.take_along_dim(rows[..., None], -2), gains.gather(-1, rows)
             noise = None if noise is None else noise.gather(-1, rows)
         noise = None if noise is None else noise.unsqueeze(-2)

@@ -89,7 +89,7 @@ class Materns(EagerKernel):
             ("directions", 0.0, 1.0),
         ]:
             kernel.register_prior(f"{name}_prior", NormalPrior(centre, width), name)
-        return kernel.requires_grad_()
+        return kernel.to(X.device).requires_grad_()
 
     @classmethod
     def sum(cls, *kernels: Materns) -> Materns:

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributions import Normal
 from torch.special import ndtr, ndtri
 
+from botorch_empirical.draws import evenly
 from botorch_empirical.ranked.scores import Ranking
 from botorch_empirical.ranked.warp import SCORE_RANGE, interpolate
 from botorch_empirical.storage import storable
@@ -67,7 +68,7 @@ class Maps(NamedTuple):
         stagger = torch.linspace(-0.12, 0.12, self.level.shape[-2], device="cpu")
         knots = (KNOTS + stagger[:, None]).to(observed)
         gains = self.gains(knots)[0].flatten(-2).sort().values
-        gains = gains[..., torch.linspace(0, gains.shape[-1] - 1, 160).long()]
+        gains = gains[..., evenly(gains.shape[-1], 160)]
         scores, least = self.scores(gains.unsqueeze(-2))[0], gains.new_tensor([TAIL])
         if observed.shape[-1]:
             inside = gains.clamp(*observed.aminmax(dim=-1, keepdim=True))

@@ -37,10 +37,12 @@ def build_acquisition(
         pending = pending.to(train_X)
         model = believing(model, pending)
         train_X = torch.cat([train_X, pending])
+    built: AcquisitionFunction
     if isinstance(model, WarpedGP):
-        return LogExpectedImprovement(model, model.target_score, model.score_transform)
-    sign = 1.0 if maximize else -1.0
-    return _on_outcomes(model, train_X, sign)
+        built = LogExpectedImprovement(model, model.target_score, model.score_transform)
+    else:
+        built = _on_outcomes(model, train_X, sign=1.0 if maximize else -1.0)
+    return built.to(train_X.device)  # BoTorch puts its buffers on the default device
 
 
 def believing(model: Any, X: Tensor, shortfall: float | None = None) -> Any:

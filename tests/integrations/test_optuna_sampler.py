@@ -15,17 +15,9 @@ from botorch_empirical.integrations.optuna import (
     prior_from_studies,
 )
 from botorch_empirical.workflow import evolution, named
-from tests.tuning import SPACE, excess, loss, tuning_prior
+from tests.tuning import SPACE, ask, excess, loss, tuning_prior
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
-
-
-def ask(trial):
-    return {
-        "rate": trial.suggest_float("rate", 1e-4, 1, log=True),
-        "depth": trial.suggest_int("depth", 1, 8),
-        "solver": trial.suggest_categorical("solver", ["adam", "lbfgs", "sgd"]),
-    }
 
 
 def new_study(**options):
