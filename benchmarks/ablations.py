@@ -1,7 +1,5 @@
 """The default workflow with one part changed at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial

@@ -5,8 +5,6 @@
 Each case draws Gaussian classes and scales the rows to unit norm.
 """
 
-from __future__ import annotations
-
 import argparse
 from itertools import product
 from pathlib import Path

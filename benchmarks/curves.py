@@ -3,8 +3,6 @@
 python -m benchmarks.curves [--data FOLDER] [--seeds N] [PART ...]
 """
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -169,7 +167,9 @@ def outputs(args: argparse.Namespace) -> None:
                     ratios.append(future_crps(joint, curves, cuts) / torch.cat(alone))
             by_split = torch.stack(ratios).view(-1, 6).numpy()
             mean, error = by_split.mean(0), scipy.stats.sem(by_split)
-            a, b, a5, b25, a25, b5 = map("{:.3f} ± {:.3f}".format, mean, error)
+            a, b, a5, b25, a25, b5 = map(
+                "{:.3f} ± {:.3f}".format, mean, error, strict=True
+            )
             cells = map(", ".join, (pair, (a, b), (a5, b5), (a25, b25)))
             print_row(next(cells), size, *cells, f"{by_split.max():.2f}")
 

@@ -8,8 +8,6 @@
 | S&P 500, and CO2 from NOAA GML | as packed in BoTorch's tutorials | CC0 |
 """
 
-from __future__ import annotations
-
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +19,7 @@ import torch
 
 from botorch_empirical import ExperimentDataset
 
-Folder = Path | str | None
+type Folder = Path | str | None
 
 GITHUB = "https://raw.githubusercontent.com"
 LCBENCH = "ltiao/LCBenchLite/42ea3c2f1138920d62a089fefd793490a801233e"

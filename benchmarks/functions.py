@@ -1,7 +1,5 @@
 """Continuous search in batches, on shifted and scaled Branin and Hartmann functions."""
 
-from __future__ import annotations
-
 import time
 import warnings
 from collections.abc import Callable
@@ -26,7 +24,7 @@ FAMILIES = {
     "Hartmann 6": (Hartmann(negate=True), 48),
 }
 
-Step = Callable[[Tensor, Tensor], Tensor]
+type Step = Callable[[Tensor, Tensor], Tensor]
 
 
 def draw_task(base: Branin | Hartmann) -> tuple[Callable[[Tensor], Tensor], float]:

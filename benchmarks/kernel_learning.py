@@ -8,8 +8,6 @@ The score is the log-likelihood per observation of ten sets of 50 rows of each h
 task. Coverage is that of the 95% interval for each row, given those before it.
 """
 
-from __future__ import annotations
-
 import argparse
 import time
 from collections.abc import Callable, Iterator
@@ -27,7 +25,7 @@ from benchmarks.tables import print_header, print_row
 from botorch_empirical.em.points import greedy_log_det
 
 FOLDS, INDUCING_POINTS = 5, 64
-Datasets = list[be.ExperimentDataset]
+type Datasets = list[be.ExperimentDataset]
 
 
 def modules(d: int) -> tuple[ConstantMean, ScaleKernel]:

@@ -6,8 +6,6 @@ Every task comes from a data set that ships inside scikit-learn, and has its own
 random settings. The outcome is the log loss on held-out rows after 20 epochs of SGD.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Ways to choose the next of a target's candidates."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -22,7 +20,7 @@ from torch import Tensor
 from benchmarks.datasets import Task
 from botorch_empirical import fit_prior, suggest
 
-Acquire = Callable[[SingleTaskGP, Tensor], AcquisitionFunction]
+type Acquire = Callable[[SingleTaskGP, Tensor], AcquisitionFunction]
 
 
 class Optimiser(Protocol):

@@ -3,8 +3,6 @@
 python -m benchmarks.quality [--data FOLDER] [--seeds 5] [--plot FILE] [STUDY ...]
 """
 
-from __future__ import annotations
-
 import argparse
 import warnings
 from collections.abc import Callable, Iterator

@@ -13,8 +13,6 @@ set. They are random trials or, with `--history tpe`, those of Optuna's default 
 Regret is 0 at the best value that any run found and 1 at the median random trial.
 """
 
-from __future__ import annotations
-
 import argparse
 import time
 import warnings

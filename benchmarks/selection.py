@@ -5,8 +5,6 @@
 The part `loss` also times FL4Health's MkMmdLoss, if that package is installed.
 """
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import multiprocessing

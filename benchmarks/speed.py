@@ -16,8 +16,6 @@ would take long, or gigabytes, on a large input is run on the small one only.
 `protocol` and `matmul` read the public data. The other sections make their own.
 """
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import logging

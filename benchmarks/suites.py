@@ -1,7 +1,5 @@
 """Fixed splits of real task families into a history and targets."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -27,7 +25,7 @@ class Split(NamedTuple):
     targets: list[Task]
 
 
-Suite = Callable[[Folder, int], Iterator[Split]]
+type Suite = Callable[[Folder, int], Iterator[Split]]
 
 
 def _folds(tasks: list[Task]) -> Iterator[Split]:

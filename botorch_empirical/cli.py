@@ -1,4 +1,4 @@
-"""The command line. Each command imports what it needs, so that help is instant."""
+"""The command line. Its heavy imports are lazy, so that help is instant."""
 
 import atexit
 import gc
@@ -6,15 +6,22 @@ import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+lazy import torch
 
 import botorch_empirical as be
-
-if TYPE_CHECKING:
-    from botorch_empirical.data.parameters import Parameter
+lazy from botorch_empirical.data.cells import category
+lazy from botorch_empirical.data.delimited import to_csv
+lazy from botorch_empirical.data.parameters import Parameter
+lazy from botorch_empirical.data.tables import READABLE, format_of
+lazy from botorch_empirical.examples import MLP_TUNING
+lazy from botorch_empirical.examples.demo import run_demo
+lazy from botorch_empirical.report import render_report
+lazy from botorch_empirical.workflow.named import named_space
+lazy from botorch_empirical.workflow.tables import compare_on_table
 
 app = typer.Typer(
     help="Learn a prior from past experiments, and use it to choose the next one.",
@@ -109,14 +116,10 @@ def suggest(
     seed: Seed = 0,
 ) -> None:
     """Write the settings to try next, as CSV on standard output."""
-    from botorch_empirical.data.delimited import to_csv
-    from botorch_empirical.workflow.named import named_space
-    from botorch_empirical.workflow.suggest import suggest as next_rows
-
     loaded = _load(prior)
     space = named_space(loaded)
     changes = [_changed(space, text) for text in bounds] if bounds else None
-    rows = next_rows(
+    rows = be.suggest(
         loaded, observed, candidates=candidates, bounds=changes, q=n, seed=seed
     )
     for p in space:  # an empty cell means that a parameter does not apply
@@ -137,8 +140,6 @@ def compare(
     task: Task = None,
 ) -> None:
     """Rank priors by how well they predict a table of runs."""
-    from botorch_empirical.workflow.tables import compare_on_table
-
     print(compare_on_table(_load_all(priors), data, task))
 
 
@@ -163,8 +164,6 @@ def report(
     if len(priors) > 1 and not data:
         raise typer.BadParameter("comparing several priors needs --data TABLE.")
     _check_output(output, [*priors, *(data or [])])
-    from botorch_empirical.report import render_report
-
     output.write_text(render_report(_load_all(priors), data, task), encoding="utf-8")
     _say(f"Wrote {output}")
 
@@ -177,8 +176,6 @@ def demo(
     ] = None,
 ) -> None:
     """Tune a small neural network with and without a prior, offline."""
-    from botorch_empirical.examples import MLP_TUNING
-
     if save_history is not None:
         example = MLP_TUNING.read_bytes()
         if save_history.is_file() and save_history.read_bytes() not in (example, b""):
@@ -186,10 +183,6 @@ def demo(
         save_history.write_bytes(example)
         _say(f"Wrote {save_history}")
         return
-    import torch
-
-    from botorch_empirical.examples.demo import run_demo
-
     torch.set_num_threads(1)  # on a busy machine, idle threads slow it tenfold
     print(run_demo())
 
@@ -233,8 +226,6 @@ def _say(message: object) -> None:
 
 def _check_output(output: Path, inputs: list[Path]) -> None:
     """Fail before the work, not after it."""
-    from botorch_empirical.data.tables import READABLE, format_of
-
     if output.is_dir() or not output.parent.is_dir():
         raise typer.BadParameter(f"{output} is not a file in an existing folder.")
     if output.resolve() in [path.resolve() for path in inputs]:
@@ -243,27 +234,25 @@ def _check_output(output: Path, inputs: list[Path]) -> None:
         raise typer.BadParameter(f"the output would overwrite the table {output}.")
 
 
-def _load(path: Path) -> "be.EmpiricalPrior":
+def _load(path: Path) -> be.EmpiricalPrior:
     if not path.exists():
         raise typer.BadParameter(f"there is no file {path}.")
     return be.EmpiricalPrior.load(path)
 
 
-def _load_all(paths: list[Path]) -> dict[str, "be.EmpiricalPrior"]:
+def _load_all(paths: list[Path]) -> dict[str, be.EmpiricalPrior]:
     return {str(path): _load(path) for path in paths}
 
 
 def _range(text: str) -> tuple[str, list[Any]]:
     """`name=low:high` or `name=choice,choice` as the name and the values."""
-    from botorch_empirical.data.cells import category
-
     name, _, values = text.partition("=")
     if not values:
         raise typer.BadParameter(f"write {text!r} as NAME=LOW:HIGH or NAME=A,B.")
     return name, [category(v) for v in values.split("," if "," in values else ":")]
 
 
-def _changed(space: "be.SearchSpace", text: str) -> "Parameter":
+def _changed(space: be.SearchSpace, text: str) -> Parameter:
     """A parameter under `--bounds`. Commas list the only values, even of a number."""
     name, values = _range(text)
     if "," not in text.partition("=")[2]:
@@ -271,7 +260,7 @@ def _changed(space: "be.SearchSpace", text: str) -> "Parameter":
     return be.Categorical(name, tuple(values))
 
 
-def _parameter(text: str) -> "str | Parameter":
+def _parameter(text: str) -> str | Parameter:
     """A column's name, or a declaration. Bounds without a point make an integer."""
     name, _, values = text.partition("=")
     if not values:

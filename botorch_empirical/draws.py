@@ -1,7 +1,5 @@
 """Samples and seeded draws. Made on the CPU, they are the same on every device."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Plots of priors. Each function draws on `ax`, or on new axes, and returns them."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 
@@ -12,6 +10,7 @@ from botorch.models import ModelListGP
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
+lazy from matplotlib import pyplot
 
 from botorch_empirical.data.history import as_names
 from botorch_empirical.data.parameters import Categorical, Float, Integer, Parameter
@@ -24,7 +23,7 @@ from botorch_empirical.workflow.outputs import SeparateOutputs
 from botorch_empirical.workflow.prior import EmpiricalPrior
 from botorch_empirical.workflow.suggest import suggest
 
-Prior = EmpiricalPrior | EMPriorContainer
+type Prior = EmpiricalPrior | EMPriorContainer
 
 INK, FAINT = "#1f2933", "#9aa5b1"
 COLOURS = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
@@ -262,8 +261,6 @@ def _labels(names: Any) -> list[str]:
 def _axes(ax: Axes | None) -> Axes:
     if ax is not None:
         return ax
-    from matplotlib import pyplot
-
     return pyplot.subplots(figsize=(5.5, 3.6), layout="constrained")[1]
 
 

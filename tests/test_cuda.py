@@ -67,7 +67,7 @@ def with_second_output(history):
 
 def off_grid(count):
     X = torch.rand(count, 12, 1, dtype=torch.float64).sort(1).values
-    return list(map(be.ExperimentDataset, X, losses(count, X)))
+    return list(map(be.ExperimentDataset, X, losses(count, X), strict=True))
 
 
 HISTORIES = {

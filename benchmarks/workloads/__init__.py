@@ -1,12 +1,10 @@
 """The workloads of `benchmarks.speed`: one module, with `workloads()`, to a section."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-Run = Callable[[], object]
+type Run = Callable[[], object]
 
 
 class Workload(NamedTuple):

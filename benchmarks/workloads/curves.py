@@ -1,7 +1,5 @@
 """Learning curves and long series."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 

@@ -3,8 +3,6 @@
 The baselines learn neither the noise nor the shrinkage, so they have less to do.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 

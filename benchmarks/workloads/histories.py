@@ -1,7 +1,5 @@
 """Made-up histories of any size."""
 
-from __future__ import annotations
-
 import pandas as pd
 import torch
 from gpytorch.kernels import MaternKernel, ScaleKernel
@@ -33,7 +31,7 @@ def bowls(
         4 / torch.arange(1.0, d + 1).double()[:, None]
     )
     Y = 70 + 10 * (Y + points(tasks, 1, d=1)) + 0.3 * torch.randn_like(Y)
-    return list(map(ExperimentDataset, X, Y))
+    return list(map(ExperimentDataset, X, Y, strict=True))
 
 
 def standardised(history: list[ExperimentDataset], lib) -> list:

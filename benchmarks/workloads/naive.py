@@ -5,8 +5,6 @@ posterior, the model interpolates anew at each call, and the fits run L-BFGS on
 GPyTorch's raw parameters with gradients from autograd.
 """
 
-from __future__ import annotations
-
 from types import SimpleNamespace
 
 import torch

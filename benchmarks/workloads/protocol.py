@@ -1,7 +1,5 @@
 """The same calls on LCBench, here and in BoTorch main or else in `naive`."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import math

@@ -1,7 +1,5 @@
 """`fit_prior` on the largest histories that it is meant for, and on a tenth of each."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 

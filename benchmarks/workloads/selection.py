@@ -1,7 +1,5 @@
 """The tools that compare and check priors, beside the plain way to each answer."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 

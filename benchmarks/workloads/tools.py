@@ -1,7 +1,5 @@
 """The command line, start-up included, Optuna, Ax and the plots."""
 
-from __future__ import annotations
-
 import subprocess
 import sys
 from collections.abc import Iterator

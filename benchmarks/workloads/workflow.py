@@ -1,7 +1,5 @@
 """From a table to the next experiment."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 

@@ -1,7 +1,5 @@
 """From fitted mixtures to a family, and from several families to one."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

@@ -1,7 +1,5 @@
 """How a curve's observations reweight and rescale the components of a prior."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

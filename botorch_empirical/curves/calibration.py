@@ -1,7 +1,5 @@
 """Forecasts of held-out curves, and the settings under which they are best."""
 
-from __future__ import annotations
-
 from itertools import product
 from typing import NamedTuple
 

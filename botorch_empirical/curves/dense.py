@@ -1,7 +1,5 @@
 """Complete curves without EM: their sample moments, and what those miss."""
 
-from __future__ import annotations
-
 from itertools import product
 
 import torch

@@ -1,7 +1,5 @@
 """A fitted prior for curves."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """Learn a curve prior, with every setting chosen on held-out curves."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Curves known at knots: linear interpolation, and the uncertainty that it leaves."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

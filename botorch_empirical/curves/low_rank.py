@@ -1,7 +1,5 @@
 """Dense curves without EM: a sample mean and a low-rank covariance on a grid."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass

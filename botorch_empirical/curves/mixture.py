@@ -1,7 +1,5 @@
 """EM for a mixture of Student-t distributions over a table of curves."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
@@ -164,9 +162,8 @@ class MixtureEM:
         return Components(mixture.weights, mixture.mean[:, back], covariance, white)
 
     def _distances(self, mixture: Mixture) -> tuple[Tensor, Tensor]:
-        parts = map(
-            self.layout.distances, map(Moments, mixture.mean, mixture.covariance)
-        )
+        classes = map(Moments, mixture.mean, mixture.covariance, strict=True)
+        parts = map(self.layout.distances, classes)
         mahalanobis, log_det = map(torch.stack, zip(*parts, strict=True))
         return mahalanobis, log_det
 

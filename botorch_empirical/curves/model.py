@@ -1,7 +1,5 @@
 """The BoTorch model of a batch of partly seen curves."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, NamedTuple, NoReturn, Self

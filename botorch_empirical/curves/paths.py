@@ -1,7 +1,5 @@
 """Sample paths of a curve model: joint draws at many steps, joined by lines."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The posterior of a curve: a mixture of multivariate Student-t distributions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property

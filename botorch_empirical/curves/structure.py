@@ -1,7 +1,5 @@
 """The covariance that an estimate is shrunk towards: a weighted sum of simple ones."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

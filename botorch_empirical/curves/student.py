@@ -1,7 +1,5 @@
 """Mixtures of Student-t distributions, one for each entry of a tensor."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """From a history of curves to a table with a column for each knot."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import NamedTuple
 

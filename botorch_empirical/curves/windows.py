@@ -1,7 +1,5 @@
 """One long series as many tasks."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor

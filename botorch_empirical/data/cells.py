@@ -1,7 +1,5 @@
 """What a table's headers and cells mean, however they are spelled."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """One past task as users give it, and all of them as the estimators read them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property

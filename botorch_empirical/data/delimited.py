@@ -1,7 +1,5 @@
 """The table in a CSV or TSV file, among its titles, comments, gaps and totals."""
 
-from __future__ import annotations
-
 import csv
 import re
 from itertools import chain, islice
@@ -152,7 +150,7 @@ def _body(
     for i in np.flatnonzero(data & (first == header[0]).to_numpy(bool)).tolist():
         data[i] = row(i)[: widths[i]] != header[: widths[i]]
     body = np.flatnonzero(data)
-    while len(body) and _is_total(row(body[-1])):
+    while len(body) and _is_total(row(int(body[-1]))):
         body = body[:-1]
     return body, widths
 

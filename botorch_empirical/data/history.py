@@ -1,7 +1,5 @@
 """Past experiments, read from tables."""
 
-from __future__ import annotations
-
 import logging
 import re
 import textwrap
@@ -193,7 +191,7 @@ def read_history(
     failures = space.select(failures)
     usable = space.accepts(failures)
     return History(
-        datasets=tuple(map(ExperimentDataset, Xs.values(), Ys.values())),
+        datasets=tuple(map(ExperimentDataset, Xs.values(), Ys.values(), strict=True)),
         tasks=tuple(Xs),
         space=space,
         outcome=outcomes[0] if len(outcomes) == 1 else tuple(outcomes),

@@ -4,8 +4,6 @@ A column is left out where its name or its values show that it is not a setting.
 Where they leave real doubt, the user is asked.
 """
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Numbers with decimal commas, grouped digits or percent signs, respelled plainly."""
 
-from __future__ import annotations
-
 import pandas as pd
 
 from botorch_empirical.data.cells import refuse_cells

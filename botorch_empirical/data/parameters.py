@@ -1,7 +1,5 @@
 """Float, integer and categorical parameters, and their columns in a model's input."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from typing import Any

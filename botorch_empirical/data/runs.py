@@ -1,7 +1,5 @@
 """Which rows of a table are finished runs, and what they measured."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

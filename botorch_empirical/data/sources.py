@@ -1,12 +1,10 @@
 """The tables and folders of a history, joined into one table with each row's task."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -31,7 +29,7 @@ from botorch_empirical.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-Sources: TypeAlias = Table | Sequence[Table] | Mapping[str, Table]
+type Sources = Table | Sequence[Table] | Mapping[str, Table]
 
 
 def join_sources(

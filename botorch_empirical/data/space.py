@@ -1,7 +1,5 @@
 """Named parameters, and the way between a table of them and a model's inputs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +16,7 @@ from botorch_empirical.data.tables import Table, read_table
 from botorch_empirical.errors import InputError
 from botorch_empirical.storage import storable
 
-Changes = Mapping[str, Sequence[Any]] | Sequence[Parameter]
+type Changes = Mapping[str, Sequence[Any]] | Sequence[Parameter]
 
 
 @storable
@@ -91,7 +89,8 @@ class SearchSpace:
     def columns(self) -> dict[str, slice]:
         """Where each parameter lies among the `d` encoded columns."""
         ends = np.cumsum([p.bounds.shape[1] for p in self]).tolist()
-        return dict(zip(self.names, map(slice, [0, *ends], ends), strict=False))
+        spans = map(slice, [0, *ends[:-1]], ends, strict=True)
+        return dict(zip(self.names, spans, strict=True))
 
     def select(self, table: Table) -> pd.DataFrame:
         """A table's parameter columns, under this space's names and in its order."""
@@ -225,7 +224,7 @@ def _rebound(parameter: Parameter, to: Sequence[Any]) -> Parameter:
         return replace(parameter, choices=(to,) if np.isscalar(to) else tuple(to))
     try:
         low, high = map(float, np.broadcast_to(to, 2))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(
             f"Parameter {parameter.name!r} needs (low, high), not {to!r}."
         ) from None

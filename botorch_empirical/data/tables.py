@@ -1,12 +1,10 @@
 """DataFrames, lists of dicts, and CSV, TSV and Parquet files, as one kind of table."""
 
-from __future__ import annotations
-
 import csv
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 from zipfile import BadZipFile
 
 import pandas as pd
@@ -17,7 +15,7 @@ from botorch_empirical.data.cells import PLACES, listing, places, plain
 from botorch_empirical.data.delimited import parse
 from botorch_empirical.errors import InputError
 
-Table: TypeAlias = pd.DataFrame | str | PathLike[str] | Sequence[Mapping[str, Any]]
+type Table = pd.DataFrame | str | PathLike[str] | Sequence[Mapping[str, Any]]
 
 PARQUET = {".parquet", ".pq"}
 READABLE = {".csv", ".tsv", ".tab"} | PARQUET

@@ -1,7 +1,5 @@
 """The base mean and kernel, evaluated as dense tensors."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

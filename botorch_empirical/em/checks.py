@@ -1,7 +1,5 @@
 """Checks of the modules, points and numbers that users give to the estimators."""
 
-from __future__ import annotations
-
 import math
 from numbers import Integral, Real
 

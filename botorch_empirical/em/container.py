@@ -1,7 +1,5 @@
 """The result of EM: a Gaussian at the reference points, and how it was reached."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from botorch.models.model import Model
@@ -12,6 +10,9 @@ from torch import Tensor
 from botorch_empirical.data.datasets import Tasks
 from botorch_empirical.em.options import EMOptions
 from botorch_empirical.storage import Storable, storable
+
+# The one upward import: every kind of prior can be conditioned.
+lazy from botorch_empirical.models.em_gp import EMEmpiricalGaussianProcess
 
 
 @storable
@@ -72,9 +73,6 @@ class EMPriorContainer(Storable):
         self, train_X: Tensor, train_Y: Tensor, train_Yvar: Tensor | None = None
     ) -> Model:
         """The BoTorch model of a new task with these observations."""
-        # The one upward import: every kind of prior can be conditioned.
-        from botorch_empirical.models.em_gp import EMEmpiricalGaussianProcess
-
         return EMEmpiricalGaussianProcess(train_X, train_Y, self, train_Yvar=train_Yvar)
 
     def __repr__(self) -> str:

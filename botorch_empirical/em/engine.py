@@ -1,7 +1,5 @@
 """The M-step and the one EM loop that serves every layout."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import islice
 
@@ -17,7 +15,7 @@ from botorch_empirical.em.options import EMOptions
 from botorch_empirical.em.statistics import Layout, Statistics, Weights
 from botorch_empirical.gaussian import LOG_2PI, add_diagonal, cholesky
 
-Estimate = Moments | LowRankMoments
+type Estimate = Moments | LowRankMoments
 
 
 def run_em(

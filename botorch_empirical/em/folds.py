@@ -1,7 +1,5 @@
 """EM on several folds of a history at once, and its view of the held-out tasks."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -5,8 +5,6 @@ with features `k(X, Z) L^-T`. Its noise R is what the inducing points leave of t
 kernel, plus the observation noise. Each task is whitened by R once.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -220,7 +218,7 @@ class InducingLayout(Layout):
         """`[A, r]^T [A, r]` and `log det R`, over blocks of `width` rows."""
         G = log_det_R = self.root.new_zeros(())
         blocks = (part.split(width, dim=1) for part in (X, Y, noise))
-        for white, term in map(self._decorrelate, *blocks):
+        for white, term in map(self._decorrelate, *blocks, strict=True):
             G, log_det_R = G + white.mT @ white, log_det_R + term
         return G, log_det_R
 

@@ -1,7 +1,5 @@
 """The choice of reference points, and of the cheapest E-step for a history."""
 
-from __future__ import annotations
-
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import Tensor

@@ -4,8 +4,6 @@ In the eigenbasis of `k(Z, Z)` the covariance starts diagonal. A step keeps the 
 `diag(D) + U^T U` exactly, and adds one row to U for each task.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property

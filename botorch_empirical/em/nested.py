@@ -1,7 +1,5 @@
 """Tasks that share a grid or stop early on it: one factorisation serves them all."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """The options that steer EM."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from botorch_empirical.em.checks import check_count, check_number

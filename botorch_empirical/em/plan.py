@@ -1,7 +1,5 @@
 """Everything that is settled before EM runs, and the run that makes a prior of it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import torch

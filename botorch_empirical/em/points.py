@@ -1,7 +1,5 @@
 """Reference points: the distinct inputs of a history, or a well-spread few of them."""
 
-from __future__ import annotations
-
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor

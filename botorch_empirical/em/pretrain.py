@@ -1,7 +1,5 @@
 """From a history to an `EMPriorContainer`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from copy import deepcopy
 from typing import Literal

@@ -1,7 +1,5 @@
 """An EM estimate carried from its reference points to held-out points."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NamedTuple
 

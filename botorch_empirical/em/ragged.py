@@ -1,7 +1,5 @@
 """Tasks that each hold some of the reference points, batched by size."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """A sound start for raw data: diverged tasks left out, modules in the data's units."""
 
-from __future__ import annotations
-
 import math
 
 import torch
@@ -126,7 +124,7 @@ def _output_scales(kernel: Kernel) -> list[ScaleKernel]:
     parts = [_output_scales(part) for part in kernel.kernels]
     if isinstance(kernel, ProductKernel):
         return next(filter(None, parts), [])
-    return [scale for part in parts for scale in part] if all(parts) else []
+    return [*part for part in parts] if all(parts) else []
 
 
 def _allows(module: Mean | Kernel, name: str, value: Tensor) -> bool:

@@ -1,7 +1,5 @@
 """L-BFGS and Adam over tensors that are functions of well-scaled coordinates."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,7 +13,7 @@ from torch import Tensor
 
 from botorch_empirical.errors import InputError
 
-Objective = Callable[[], Iterable[Tensor]]
+type Objective = Callable[[], Iterable[Tensor]]
 """Yields terms to be summed. Each is differentiated in turn, which bounds memory."""
 
 
@@ -125,7 +123,7 @@ class Optimiser:
                 parts = torch.autograd.grad(
                     term, parameters, retain_graph=True, materialize_grads=True
                 )
-                totals = list(map(torch.add, totals, parts))
+                totals = list(map(torch.add, totals, parts, strict=True))
             value += term.item()
         chained = torch.stack([(r * g).sum() for r, g in zip(raw, totals, strict=True)])
         return -value, -torch.autograd.grad(chained.sum(), x)[0]

@@ -1,7 +1,5 @@
 """What every layout's E-step returns, and the interface that the EM loop uses."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace

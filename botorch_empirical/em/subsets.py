@@ -1,7 +1,5 @@
 """Seeded subsamples of a history, for fits whose cost must not grow with it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -6,8 +6,6 @@ steps, the noise, a last shrinkage and the scale of Sigma are fitted to the task
 the folds hold out. The run on the whole history repeats the best of these trials.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Tuning with and without a prior, on the example history."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """Factorisations and products of dense covariance matrices."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """The Gaussian log-density, with its gradient in closed form."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 from typing import Any

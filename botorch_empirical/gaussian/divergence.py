@@ -1,7 +1,5 @@
 """The KL divergence between Gaussians, which may be singular."""
 
-from __future__ import annotations
-
 import math
 from contextlib import suppress
 

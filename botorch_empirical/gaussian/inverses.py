@@ -1,7 +1,5 @@
 """Inverses of covariance matrices, by way of the inverse of their lower factor."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """The directions in which a Gaussian, or a sample, varies the most."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize

@@ -3,8 +3,6 @@
 Its work is in matrix products, so it uses every core, for one matrix or for many.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple

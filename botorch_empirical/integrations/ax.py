@@ -3,8 +3,6 @@
 Importing this module registers the node with Ax's JSON storage.
 """
 
-from __future__ import annotations
-
 import base64
 import math
 from collections.abc import Iterable, Sequence
@@ -38,7 +36,7 @@ from botorch_empirical.workflow.fit import fit_prior
 from botorch_empirical.workflow.named import check_single_outcome, named_space
 from botorch_empirical.workflow.prior import EmpiricalPrior
 
-Experiments = Iterable[Experiment | Client] | Experiment | Client
+type Experiments = Iterable[Experiment | Client] | Experiment | Client
 
 
 def prior_from_experiments(

@@ -1,11 +1,9 @@
 """What the Optuna and Ax integrations share."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,9 +21,7 @@ from botorch_empirical.workflow.named import (
     named_space,
     next_row,
 )
-
-if TYPE_CHECKING:
-    from botorch_empirical.workflow.prior import EmpiricalPrior
+lazy from botorch_empirical.workflow.prior import EmpiricalPrior
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,5 @@
 """EM and kernel fits in turn."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from copy import deepcopy

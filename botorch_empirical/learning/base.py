@@ -1,7 +1,5 @@
 """A hook through which `fit_gpytorch_mll` runs our own optimiser."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from botorch.fit import _fit_fallback

@@ -1,7 +1,5 @@
 """The base mean and kernel that lie closest to an EM prior, by KL divergence."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager

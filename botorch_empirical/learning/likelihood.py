@@ -1,7 +1,5 @@
 """The likelihood of the history under an EM prior, as a function of the kernel."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
@@ -152,9 +150,7 @@ class EMEmpiricalMarginalLogLikelihood(SelfFittingMLL):
         else:
             tasks = self._history()
             refuse_too_many(int(tasks.sizes.max()), "rows in a task", "Give some.")
-            batches = (
-                part for r in tasks.batches() for part in subsets_at(tasks, r).split()
-            )
+            batches = (*subsets_at(tasks, r).split() for r in tasks.batches())
             prior = model.base_mean, model.base_kernel, layout.Z, moments, layout.noise
             for term in observed_log_likelihoods(batches, *prior, additive):
                 yield term / rows

@@ -4,8 +4,6 @@ GPyTorch's raw parameters grow like the values they stand for. With outcomes in 
 thousands an output scale is in the millions, and an optimiser can no longer move it.
 """
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """One mean, kernel and noise for all tasks, by their joint marginal likelihood."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from copy import deepcopy

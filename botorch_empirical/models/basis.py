@@ -1,9 +1,6 @@
 """The features phi(x) through which a prior on reference points Z reaches any input."""
 
-from __future__ import annotations
-
 from copy import deepcopy
-from typing import TypeVar
 
 import torch
 from gpytorch.kernels import Kernel
@@ -13,10 +10,8 @@ from botorch_empirical.em.base import gram, variances
 from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import interpolation_root, whiten
 
-AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
-
-def frozen_copy(module: AnyModule) -> AnyModule:
+def frozen_copy[AnyModule: nn.Module](module: AnyModule) -> AnyModule:
     """A copy that no fit changes.
 
     Its hyperpriors go too: BoTorch redraws parameters from them when a fit fails.

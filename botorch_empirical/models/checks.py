@@ -1,7 +1,5 @@
 """Checks on the tensors that users hand to a model."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from botorch_empirical.errors import InputError

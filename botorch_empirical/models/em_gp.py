@@ -1,7 +1,5 @@
 """The BoTorch model of a prior that EM has learned."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from copy import deepcopy
 from typing import Any, Self

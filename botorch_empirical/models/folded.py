@@ -1,7 +1,5 @@
 """The posterior under an EM prior, with all its solves folded into one matrix."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """A BoTorch model for a prior that is already known."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from copy import deepcopy

@@ -1,7 +1,5 @@
 """A learned prior as an ordinary GPyTorch mean and kernel."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """Rules that let BoTorch draw sample paths from empirical kernels and from sums."""
 
-from __future__ import annotations
-
 import torch
 from botorch.sampling.pathwise.features import FeatureMap
 from botorch.sampling.pathwise.features.generators import (

@@ -1,7 +1,5 @@
 """How far to trust the modes, judged by tasks that they were not learned from."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple

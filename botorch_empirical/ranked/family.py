@@ -1,7 +1,5 @@
 """A fitted prior on scores, and how it adapts to the observations of a new task."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property

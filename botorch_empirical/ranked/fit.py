@@ -1,7 +1,5 @@
 """Fitting a `RankedFamily`: ranks, a pooled kernel, EM, and a held-out calibration."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 

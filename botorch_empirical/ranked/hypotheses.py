@@ -1,7 +1,5 @@
 """The ways in which a new task may relate to the history."""
 
-from __future__ import annotations
-
 import math
 from itertools import product
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Matern kernels that learn their own view of the unit cube."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The BoTorch model of a new task: a GP on scores, seen through a warp."""
 
-from __future__ import annotations
-
 from typing import Any, Self
 
 import torch

@@ -1,7 +1,5 @@
 """The mean of the past tasks' scores, and the few ways in which they differ."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import NamedTuple
 

@@ -4,8 +4,6 @@ Within tasks, it learns how each of them varies. Across tasks, it sees their row
 one dense sample of a common function, and so resolves what no single task shows.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace

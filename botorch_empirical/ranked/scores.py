@@ -1,7 +1,5 @@
 """Normal scores: each task's ranks, spread like a standard normal variable."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import torch

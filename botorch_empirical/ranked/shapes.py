@@ -5,8 +5,6 @@ A gain is an outcome, negated if it is minimised. The map is
 integrated out over a fixed set of G candidates.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """The kernel and the number of EM steps that predict held-out tasks best."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """A monotone map between outcomes and scores, as a BoTorch outcome transform."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import torch

@@ -1,7 +1,5 @@
 """What scoring asks of a prior, and how an EM prior answers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Protocol, runtime_checkable
@@ -39,8 +37,8 @@ class Candidate(Protocol):
         """The eigenvalues of the covariance at the reference points, over the noise."""
 
 
-Prior = Candidate | EMPriorContainer
-Datasets = Iterable[ExperimentDataset] | ExperimentDataset | Tasks
+type Prior = Candidate | EMPriorContainer
+type Datasets = Iterable[ExperimentDataset] | ExperimentDataset | Tasks
 
 
 class EMCandidate:

@@ -1,7 +1,5 @@
 """Goodness of fit: could these data have come from this prior?"""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The coding rate of a sample (Yu et al. 2020), and criteria for separated groups."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Sequence
 
@@ -15,7 +13,7 @@ from botorch_empirical.errors import InputError
 from botorch_empirical.gaussian import log_det
 from botorch_empirical.selection.resampling import check_resamples
 
-Labels = Tensor | Sequence[Hashable]
+type Labels = Tensor | Sequence[Hashable]
 MAX_L2_ROWS = 20_000
 
 

@@ -1,7 +1,5 @@
 """Ranking priors by the closed-form MMD of their one-step predictions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Two uses of the coding rate: the size of a prior, and whether to split a history."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Choosing the base kernel of an EM prior on held-out tasks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Small Gaussian mixtures that stand for other predictions in the closed-form MMD."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch
@@ -12,7 +10,7 @@ from torch import Tensor
 BIN_EDGES = (0.15, 0.45, 0.75, 0.93)
 COMPONENTS = 2 * (len(BIN_EDGES) + 1)
 
-Mixture = tuple[Tensor, Tensor, Tensor]  # weights, means and variances
+type Mixture = tuple[Tensor, Tensor, Tensor]  # weights, means and variances
 
 
 def warped_mixture(

@@ -1,7 +1,5 @@
 """The multi-kernel maximum mean discrepancy of two samples (Gretton et al. 2012)."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Gaussian kernels of many bandwidths over all pairs of rows, one tile at a time."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from itertools import combinations_with_replacement, product

@@ -1,7 +1,5 @@
 """What the permutation and bootstrap tests share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

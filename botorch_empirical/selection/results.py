@@ -1,7 +1,5 @@
 """What comparisons and tests return: a table and a sentence that reads it."""
 
-from __future__ import annotations
-
 import html
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass

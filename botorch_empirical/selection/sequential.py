@@ -1,7 +1,5 @@
 """Each point of a task, predicted from the points before it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -22,7 +20,7 @@ MAX_TASK_ROWS = 8000
 PANEL = 32
 MAX_RERUNS = 3
 
-MomentsAt = Callable[[Tensor], tuple[Tensor, Tensor]]
+type MomentsAt = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class Forecast(NamedTuple):
@@ -66,7 +64,7 @@ class Forecasts(NamedTuple):
 
 
 # Its second argument is the `N` mask of the rows whose forecasts are wanted.
-Forecaster = Callable[[Tasks, Tensor], Forecast]
+type Forecaster = Callable[[Tasks, Tensor], Forecast]
 
 
 def gaussian_forecast(errors: Tensor, variances: Tensor) -> Forecast:

@@ -1,7 +1,5 @@
 """A two-sample test that fits its kernel on one half and tests the other."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Between objects and a JSON tree with a table of tensors beside it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from copy import deepcopy
@@ -99,7 +97,7 @@ class Decoder:
 
     def __init__(self, tensors: dict[str, Tensor], custom: Iterable[nn.Module]) -> None:
         self.tensors = tensors
-        self.custom = [part for module in custom for part in module.modules()]
+        self.custom = [*module.modules() for module in custom]
         self.used: set[nn.Module] = set()
 
     def decode(self, node: Any) -> Any:

@@ -1,7 +1,5 @@
 """One safetensors file for each prior, with the JSON tree in its metadata."""
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

@@ -1,19 +1,15 @@
 """The only classes that a file can name, and the arguments that rebuild each."""
 
-from __future__ import annotations
-
 import dataclasses
 import inspect
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from botorch.models.kernels import CategoricalKernel
 from botorch.utils.constraints import LogTransformedInterval, NonTransformedInterval
 from gpytorch import constraints, kernels, means, priors
 from gpytorch.utils.transforms import inv_sigmoid, inv_softplus
-
-Class = TypeVar("Class", bound=type)
 
 
 class Recipe(NamedTuple):
@@ -45,7 +41,7 @@ FUNCTIONS = {
 }
 
 
-def storable(cls: Class) -> Class:
+def storable[Class: type](cls: Class) -> Class:
     """Let files hold a class that keeps each constructor argument under its name.
 
     Dataclasses and named tuples do. A module's parameters and buffers are kept too.

@@ -1,7 +1,5 @@
 """The acquisition function that suits each kind of model."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Checks on the boxes and the sets of points that users give."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Whether a history with one input is a set of curves on a shared scale."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -1,7 +1,5 @@
 """An evolutionary search over the quantiles of named parameters."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np
@@ -11,7 +9,7 @@ from scipy.stats import qmc
 from botorch_empirical.data.parameters import Categorical
 from botorch_empirical.data.space import SearchSpace
 
-Rating = Callable[[pd.DataFrame], np.ndarray]  # a number for each row
+type Rating = Callable[[pd.DataFrame], np.ndarray]  # a number for each row
 
 FIRST_POINTS = 1024
 NEIGHBOURS = 256

@@ -1,7 +1,5 @@
 """Where runs fail. They have no outcome, so a model of outcomes would keep trying."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

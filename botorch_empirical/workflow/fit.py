@@ -1,7 +1,5 @@
 """From a history in raw units to a prior."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any

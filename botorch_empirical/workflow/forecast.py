@@ -1,7 +1,5 @@
 """How an `EmpiricalPrior` answers the questions of `selection`."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 

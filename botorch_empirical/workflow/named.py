@@ -1,11 +1,8 @@
 """Suggestions as named values, for a prior that has a search space."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -34,9 +31,7 @@ from botorch_empirical.errors import InputError
 from botorch_empirical.workflow.acquisition import believing, build_acquisition
 from botorch_empirical.workflow.evolution import Rating, best_row
 from botorch_empirical.workflow.failures import log_penalty, map_failures
-
-if TYPE_CHECKING:
-    from botorch_empirical.workflow.prior import EmpiricalPrior
+lazy from botorch_empirical.workflow.prior import EmpiricalPrior
 
 logger = logging.getLogger(__name__)
 

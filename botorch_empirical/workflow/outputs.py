@@ -1,7 +1,5 @@
 """Several outputs, each with a prior of its own."""
 
-from __future__ import annotations
-
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """What `fit_prior` returns."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch
@@ -23,7 +21,7 @@ from botorch_empirical.workflow.acquisition import build_acquisition
 from botorch_empirical.workflow.failures import FailureMap
 from botorch_empirical.workflow.outputs import SeparateOutputs
 
-Family = RankedFamily | CurveFamily | SeparateOutputs
+type Family = RankedFamily | CurveFamily | SeparateOutputs
 
 
 @storable

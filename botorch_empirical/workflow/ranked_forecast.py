@@ -5,8 +5,6 @@ points. So a forecast is a mixture over such pairs, weighted by the earlier poin
 The maps are proposed afresh a few times, again from the earlier points alone.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import NamedTuple
 

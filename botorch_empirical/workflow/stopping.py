@@ -1,7 +1,5 @@
 """Early stopping: end a run that is unlikely to finish ahead of the best so far."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +21,7 @@ from botorch_empirical.errors import InputError
 from botorch_empirical.workflow.outputs import SeparateOutputs
 from botorch_empirical.workflow.prior import EmpiricalPrior, check_fitted
 
-Curves = Tensor | np.ndarray | Sequence[Any]
+type Curves = Tensor | np.ndarray | Sequence[Any]
 
 LONG_SHOT = 1 / 6  # of the interquartile range of final values
 SPIKE = 5.0  # times a curve's median change

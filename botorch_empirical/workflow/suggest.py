@@ -1,7 +1,5 @@
 """The next experiments."""
 
-from __future__ import annotations
-
 import warnings
 from numbers import Integral
 from typing import Any

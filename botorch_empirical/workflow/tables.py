@@ -1,7 +1,5 @@
 """Scoring priors that have named parameters on a table of runs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -29,7 +29,7 @@ from tests.curves.simulated import (
 
 def irregular():
     X = torch.rand(100, 10, 1, dtype=torch.float64)
-    return list(map(ExperimentDataset, X, losses(100, X)))
+    return list(map(ExperimentDataset, X, losses(100, X), strict=True))
 
 
 def stretches():
@@ -74,7 +74,7 @@ def test_other_layouts_are_forecast_well(history):
 @pytest.mark.parametrize("seed", range(3))
 def test_irregular_curves_get_honest_intervals(seed):
     X = torch.rand(50, 40, 1, generator=torch.Generator().manual_seed(seed)).double()
-    prior = fit(list(map(ExperimentDataset, X, losses(50, X, seed))))
+    prior = fit(list(map(ExperimentDataset, X, losses(50, X, seed), strict=True)))
     assert 0.92 < error_and_coverage(prior)[1] < 0.99
 
 

@@ -13,7 +13,7 @@ def test_the_common_share_and_the_noise_are_recovered(common):
     related = common + (1 - common) * (task[:, None] == task)
     S = Materns.isotropic(X, 0.4)(X).to_dense() * related + 0.02 * torch.eye(720)
     Y = torch.linalg.cholesky(S) @ torch.randn(720, 1).double()
-    tasks = pack(map(ExperimentDataset, X.split(30), Y.split(30)))
+    tasks = pack(map(ExperimentDataset, X.split(30), Y.split(30), strict=True))
     fit = across_tasks(tasks, torch.Generator().manual_seed(0))
     assert fit.common == pytest.approx(common, abs=0.12)
     assert fit.noise == pytest.approx(0.02, rel=0.3)

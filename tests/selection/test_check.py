@@ -70,7 +70,7 @@ def test_finds_an_inverted_shape_that_leaves_the_residuals_normal():
     prior = replace(prior, mean_module=slope, mu_inducing=slope(prior.X_inducing))
     X = 2 * torch.rand(30, 10, 1).double() - 1
     Y = -0.6 * X + 0.72 * torch.randn_like(X)
-    result = check_prior(prior, list(map(ExperimentDataset, X, Y)))
+    result = check_prior(prior, list(map(ExperimentDataset, X, Y, strict=True)))
     assert result.spread == pytest.approx(1, abs=0.1)
     assert result.p_value < 0.01
 

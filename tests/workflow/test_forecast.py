@@ -125,7 +125,7 @@ def test_tasks_drawn_from_the_model_have_standard_normal_residuals(ranked):
     maps, log_weight = family.shapes.propose(X.new_empty(0))
     g = torch.multinomial(log_weight.softmax(-1), K, True)
     Y = maps._make(part[g] for part in maps).gains(scores)[0][..., None]
-    result = be.check_prior(ranked, list(map(be.ExperimentDataset, X, Y)))
+    result = be.check_prior(ranked, list(map(be.ExperimentDataset, X, Y, strict=True)))
     assert kstest(result.residuals, "norm").statistic < 0.05
     assert result.spread == pytest.approx(1, abs=0.08)
 

@@ -1,7 +1,5 @@
 """An Optuna pruner that extrapolates learning curves."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -25,7 +23,7 @@ def curve_prior_from_studies(studies: Studies, **options: Any) -> EmpiricalPrior
     The options are those of `fit_prior`.
     """
     studies = load(studies)
-    trials = [trial for study in studies for trial in study.get_trials(deepcopy=False)]
+    trials = [*study.get_trials(deepcopy=False) for study in studies]
     table = pd.DataFrame(
         [(i, *report) for i, t in enumerate(trials) for report in _reports(t).items()],
         columns=["task", "step", "value"],

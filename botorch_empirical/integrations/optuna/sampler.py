@@ -1,7 +1,5 @@
 """An Optuna sampler that starts from a prior."""
 
-from __future__ import annotations
-
 import logging
 import secrets
 import threading

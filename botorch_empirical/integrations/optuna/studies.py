@@ -1,7 +1,5 @@
 """Past Optuna studies as a history."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from os import PathLike
@@ -28,7 +26,7 @@ from botorch_empirical.integrations.common import Search, history_from_searches
 from botorch_empirical.workflow.fit import fit_prior
 from botorch_empirical.workflow.prior import EmpiricalPrior
 
-Studies = Iterable[Study] | Study | BaseStorage | str
+type Studies = Iterable[Study] | Study | BaseStorage | str
 
 
 def prior_from_studies(
@@ -93,7 +91,7 @@ def maximizes(study: Study) -> bool:
 
 
 def as_search(study: Study, trials: Sequence[FrozenTrial]) -> Search:
-    distributions = dict.fromkeys(i for t in trials for i in t.distributions.items())
+    distributions = dict.fromkeys(*t.distributions.items() for t in trials)
     return Search(
         name=study.study_name,
         maximize=maximizes(study),
