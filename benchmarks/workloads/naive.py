@@ -1,4 +1,4 @@
-"""Baselines from textbook formulas, one task at a time, in place of BoTorch main.
+"""Baselines from textbook formulas, one task at a time, for BoTorch before 0.19.
 
 They have just the calls and options that the workloads use. EM forms each task's full
 posterior, the model interpolates anew at each call, and the fits run L-BFGS on

@@ -1,4 +1,4 @@
-"""The same calls on LCBench, here and in BoTorch main or else in `naive`."""
+"""The same calls on LCBench, here and in BoTorch's empirical GP or else in `naive`."""
 
 import importlib
 import importlib.util
@@ -28,9 +28,7 @@ def baseline():
         return "naive", naive
     parts = "utils", "em_empirical_gp", "em_coordinate_ascent"
     loaded = [vars(importlib.import_module(f"{PEER}.{part}")) for part in parts]
-    return "BoTorch main", SimpleNamespace(
-        **{k: v for m in loaded for k, v in m.items()}
-    )
+    return "BoTorch", SimpleNamespace(**{**names for names in loaded})
 
 
 def sobol(n: int) -> torch.Tensor:
