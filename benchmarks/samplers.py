@@ -217,16 +217,24 @@ def print_scaling() -> None:
         centre, weights = random.normal(0.6, 0.1, 5), random.lognormal(0, 0.5, 5)
         return lambda X: np.sqrt((np.asarray(X) - centre) ** 2 @ weights)
 
-    print_header("Past studies", "Fit, s", "Suggestion, ms")
-    target = new_loss()
+    target, priors, fits = new_loss(), {}, {}
     for count in 10, 100, 1000:
         tables = [space.quantile(random.random((30, 5))) for _ in range(count)]
         past = [recorded_study(space, rows, new_loss()(rows)) for rows in tables]
         start = time.perf_counter()
-        prior = prior_from_studies(past, progress=False)
-        fit = time.perf_counter() - start
-        _, each = run(space, lambda p: target([*p.values()]), EmpiricalSampler(prior))
-        print_row(count, f"{fit:.1f}", f"{1000 * each:.0f}")
+        priors[count] = prior_from_studies(past, progress=False)
+        fits[count] = time.perf_counter() - start
+
+    seconds: dict[int, list[float]] = {count: [] for count in priors}
+    for seed in range(7):  # the sizes take turns, so that a busy spell slows them alike
+        for count, prior in priors.items():
+            sampler = EmpiricalSampler(prior, seed=seed)
+            seconds[count].append(
+                run(space, lambda p: target([*p.values()]), sampler)[1]
+            )
+    print_header("Past studies", "Fit, s", "Suggestion, ms")
+    for count, fit in fits.items():
+        print_row(count, f"{fit:.1f}", f"{1000 * np.median(seconds[count]):.0f}")
 
 
 def main() -> None:
