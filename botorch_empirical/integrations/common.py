@@ -21,7 +21,7 @@ from botorch_empirical.workflow.named import (
     named_space,
     next_row,
 )
-lazy from botorch_empirical.workflow.prior import EmpiricalPrior
+from botorch_empirical.workflow.prior import EmpiricalPrior
 
 logger = logging.getLogger(__name__)
 

@@ -31,7 +31,7 @@ from botorch_empirical.errors import InputError
 from botorch_empirical.workflow.acquisition import believing, build_acquisition
 from botorch_empirical.workflow.evolution import Rating, best_row
 from botorch_empirical.workflow.failures import log_penalty, map_failures
-lazy from botorch_empirical.workflow.prior import EmpiricalPrior
+from botorch_empirical.workflow.prior import EmpiricalPrior
 
 logger = logging.getLogger(__name__)
 
