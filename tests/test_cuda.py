@@ -22,6 +22,7 @@ from botorch_empirical.integrations.optuna import EmpiricalSampler
 from tests.bowls import BOX, OPTIMUM, bowl, bowls, forecast
 from tests.curves.simulated import STEPS, cut_off, losses, two_outputs
 from tests.em.histories import draw, inputs_of, modules, points
+from tests.integrations.test_ax import new_client, run
 from tests.tuning import ask, excess, loss, past_runs, prior_of, runs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -258,6 +259,16 @@ def test_tables_and_optuna(default, device):
         study = optuna.create_study(sampler=EmpiricalSampler(prior, seed=0))
         study.optimize(lambda trial: loss(ask(trial)), n_trials=4)
     assert excess(study.best_params) < 0.5
+
+
+@pytest.mark.parametrize("default, device", [("cpu", GPU), (GPU, GPU), (GPU, "cpu")])
+def test_ax(default, device, tmp_path):
+    with torch.device(default):
+        client = new_client(prior=prior_of(past_runs()).to(device))
+        tried = run(client, 2)
+        client.save_to_json_file(str(tmp_path / "client.json"))
+        tried += run(type(client).load_from_json_file(str(tmp_path / "client.json")), 2)
+    assert min(map(excess, tried)) < 0.5
 
 
 @pytest.mark.parametrize("name", ["curves", "irregular curves"])

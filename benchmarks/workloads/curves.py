@@ -8,7 +8,6 @@ from gpytorch.likelihoods import GaussianLikelihood
 
 import botorch_empirical as be
 from benchmarks.workloads import Run, Workload, at_sizes
-from benchmarks.workloads.estimators import PEER, PEER_NAME
 from benchmarks.workloads.histories import (
     curve_values,
     curves,
@@ -16,7 +15,7 @@ from benchmarks.workloads.histories import (
     modules,
     standardised,
 )
-from benchmarks.workloads.protocol import NOISE
+from benchmarks.workloads.protocol import NOISE, PEER, PEER_NAME
 
 STEPS, SEEN = 50, 10
 

@@ -14,11 +14,10 @@ from gpytorch.likelihoods import GaussianLikelihood
 import botorch_empirical as be
 from benchmarks.workloads import Run, Workload, at_sizes, naive
 from benchmarks.workloads.histories import bowls, curves, modules, points, standardised
-from benchmarks.workloads.protocol import NOISE, baseline
+from benchmarks.workloads.protocol import NOISE, PEER, PEER_NAME
 
 TASKS = "{:,} tasks of {:,}"
 INDUCING = 64
-PEER_NAME, PEER = baseline()
 
 shared = partial(bowls, shared=True)
 
@@ -101,9 +100,9 @@ def em_mll(tasks: int, rows: int) -> Run:
 
 
 def naive_mll(tasks: int, rows: int) -> Run:
-    history = standardised(bowls(tasks, rows), be)
+    history = standardised(bowls(tasks, rows), PEER)
     with torch.no_grad():
-        prior = naive.pretrain_em_prior(history, *modules(), NOISE, points(rows), 1)
+        prior = PEER.pretrain_em_prior(history, *modules(), NOISE, points(rows), 1)
     return lambda: naive.log_likelihood(prior, history, NOISE).backward()
 
 

@@ -1,7 +1,5 @@
-"""The same calls on LCBench, here and in BoTorch's empirical GP or else in `naive`."""
+"""The same calls on LCBench, here and in BoTorch's empirical GP."""
 
-import importlib
-import importlib.util
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -10,25 +8,21 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from botorch.acquisition import LogExpectedImprovement
+from botorch.models.empirical_gps import em_coordinate_ascent, em_empirical_gp, utils
 from botorch.optim import optimize_acqf
 from gpytorch.likelihoods import GaussianLikelihood
 from torch.utils.flop_counter import FlopCounterMode
 
 import botorch_empirical
 from benchmarks.datasets import Folder, Task, lcbench_tasks, learning_curves
-from benchmarks.workloads import Run, Workload, naive
+from benchmarks.workloads import Run, Workload
 from benchmarks.workloads.histories import modules
 
 NOISE = 1e-2
-PEER = "botorch.models.empirical_gps"
-
-
-def baseline():
-    if importlib.util.find_spec(PEER) is None:
-        return "naive", naive
-    parts = "utils", "em_empirical_gp", "em_coordinate_ascent"
-    loaded = [vars(importlib.import_module(f"{PEER}.{part}")) for part in parts]
-    return "BoTorch", SimpleNamespace(**{**names for names in loaded})
+PEER_NAME = "BoTorch"
+PEER = SimpleNamespace(
+    **vars(utils) | vars(em_empirical_gp) | vars(em_coordinate_ascent)
+)
 
 
 def sobol(n: int) -> torch.Tensor:
@@ -138,11 +132,10 @@ SIZES = {
 
 
 def workloads(folder: Folder) -> Iterator[Workload]:
-    name, lib = baseline()
     for build, size in SIZES.items():
-        ours, theirs = (partial(build, x, folder) for x in (botorch_empirical, lib))
+        ours, theirs = (partial(build, x, folder) for x in (botorch_empirical, PEER))
         exact = build not in (optimize, coordinate_ascent, kl_fit)
-        yield Workload(build.__name__, size, ours, name, theirs, same_result=exact)
+        yield Workload(build.__name__, size, ours, PEER_NAME, theirs, same_result=exact)
 
 
 def em_runs(folder: Folder) -> dict[str, Run]:

@@ -13,13 +13,7 @@ from gpytorch import ExactMarginalLogLikelihood
 
 import botorch_empirical as be
 from benchmarks.workloads import Run, Workload, at_sizes, naive
-from benchmarks.workloads.estimators import (
-    INDUCING,
-    PEER,
-    PEER_NAME,
-    pickled,
-    save_and_load,
-)
+from benchmarks.workloads.estimators import INDUCING, pickled, save_and_load
 from benchmarks.workloads.histories import (
     D,
     bowls,
@@ -28,7 +22,7 @@ from benchmarks.workloads.histories import (
     standardised,
     table,
 )
-from benchmarks.workloads.protocol import NOISE
+from benchmarks.workloads.protocol import NOISE, PEER, PEER_NAME
 
 PLAIN = "SingleTaskGP, refitted"
 
