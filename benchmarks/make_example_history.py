@@ -22,7 +22,7 @@ from sklearn.preprocessing import scale
 from botorch_empirical import Categorical, Float, Integer, SearchSpace
 
 OUTPUT = Path(__file__).parents[1] / "botorch_empirical/examples/mlp_tuning.csv"
-RUNS = 150
+RUNS, EPOCHS = 150, 20
 SPACE = SearchSpace(
     [
         Float("learning_rate", 1e-4, 1, log=True),
@@ -61,8 +61,10 @@ def split(X: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
     )
 
 
-def held_out_loss(X: np.ndarray, y: np.ndarray, settings: dict) -> float:
-    """NaN if training diverges."""
+def held_out_loss(
+    X: np.ndarray, y: np.ndarray, settings: dict, share: float = 1.0
+) -> float:
+    """The loss after a share of the epochs; NaN if training diverges."""
     X_train, X_test, y_train, y_test = split(X, y)
     network = MLPClassifier(
         hidden_layer_sizes=(settings["units"],),
@@ -72,8 +74,8 @@ def held_out_loss(X: np.ndarray, y: np.ndarray, settings: dict) -> float:
         momentum=settings["momentum"],
         solver="sgd",
         batch_size=32,
-        max_iter=20,
-        n_iter_no_change=20,
+        max_iter=round(share * EPOCHS),
+        n_iter_no_change=EPOCHS,
         random_state=0,
     )
     with warnings.catch_warnings(), np.errstate(all="ignore"):

@@ -1,6 +1,6 @@
 """Optuna's samplers beside ours, on tuning tasks that none of them has seen.
 
-    python -m benchmarks.samplers [--suite SUITE] [--history tpe] [--seeds N]
+    python -m benchmarks.samplers [--suite SUITE] [--history KIND] [--seeds N]
     python -m benchmarks.samplers --scaling
 
 `mlp` trains the networks of `make_example_history` for real, and `boosting` trains
@@ -9,11 +9,13 @@ to each task's 2000 recorded runs, and `lcbench-nearest` by the nearest of those
 
 A task's history is one study of 50 trials on each task that derives from another data
 set. They are random trials or, with `--history tpe`, those of Optuna's default sampler.
+`--history pruned` adds Optuna's default pruner, in the suites that train for real.
 
 Regret is 0 at the best value that any run found and 1 at the median random trial.
 """
 
 import argparse
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -40,6 +42,7 @@ from botorch_empirical.integrations.optuna import EmpiricalSampler, prior_from_s
 TRIALS = 30
 PAST_TRIALS = 50
 ENQUEUED = 5
+REPORTS = 0.1, 0.25, 0.5  # the shares of its training after which a trial may be pruned
 OURS = "EmpiricalSampler"
 BOOSTING = SearchSpace(
     [
@@ -59,7 +62,7 @@ class Problem:
 
     source: object  # the data set that it derives from
     space: SearchSpace
-    loss: Callable[[dict], float]
+    loss: Callable[..., float]  # of the settings and, if it trains, a share of that
     median: float
     study: optuna.Study
 
@@ -114,11 +117,17 @@ def lcbench_problems(nearest: bool, seed: int, data: str | None) -> Iterator[Pro
         yield Problem(i, space, loss, np.median(-task.y), study)
 
 
-def with_tpe_study(problem: Problem, seed: int) -> Problem:
+def with_tpe_study(problem: Problem, seed: int, reports=()) -> Problem:
     study = optuna.create_study(sampler=TPESampler(seed=seed))
     for _ in range(PAST_TRIALS):
         trial = study.ask(distributions(problem.space))
-        study.tell(trial, problem.loss(trial.params))
+        for step, share in enumerate(reports):
+            trial.report(problem.loss(trial.params, share), step)
+            if trial.should_prune():
+                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+                break
+        else:
+            study.tell(trial, problem.loss(trial.params))
     return replace(problem, study=study)
 
 
@@ -126,8 +135,11 @@ def _source(name: str) -> str:
     return name.partition("_")[0]
 
 
-def _boosting_loss(X: np.ndarray, y: np.ndarray, params: dict) -> float:
+def _boosting_loss(
+    X: np.ndarray, y: np.ndarray, params: dict, share: float = 1.0
+) -> float:
     X_train, X_test, y_train, y_test = mlp.split(X, y)
+    params = params | {"n_estimators": math.ceil(share * params["n_estimators"])}
     model = GradientBoostingClassifier(**params, random_state=0).fit(X_train, y_train)
     return log_loss(y_test, model.predict_proba(X_test))
 
@@ -186,9 +198,12 @@ def print_regrets(suite: Callable, args: argparse.Namespace) -> None:
     losses, seconds, medians, seeds = [], [], [], args.seeds
     for seed in range(seeds):
         problems = list(suite(seed, args.data))
-        if args.history == "tpe":
+        if args.history != "random":
             first = 1000 * seed + 500  # no past study shares a seed with a new one
-            problems = [with_tpe_study(p, i) for i, p in enumerate(problems, first)]
+            reports = REPORTS if args.history == "pruned" else ()
+            problems = [
+                with_tpe_study(p, i, reports) for i, p in enumerate(problems, first)
+            ]
         for task, problem in enumerate(problems[: args.tasks]):
             past = [p.study for p in problems if p.source != problem.source]
             results = compare(problem, past, 1000 * seed + task)
@@ -246,12 +261,16 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=suites, default="mlp")
-    parser.add_argument("--history", choices=["random", "tpe"], default="random")
+    parser.add_argument(
+        "--history", choices=["random", "tpe", "pruned"], default="random"
+    )
     parser.add_argument("--tasks", type=int, help="by default all")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--data", help="a folder that holds LCBenchLite")
     parser.add_argument("--scaling", action="store_true")
     args = parser.parse_args()
+    if args.history == "pruned" and args.suite.startswith("lcbench"):
+        parser.error("the LCBench suites have no intermediate values to prune by")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
     torch.set_num_threads(1)
