@@ -6,6 +6,7 @@ python -m benchmarks.curves [--data FOLDER] [--seeds N] [PART ...]
 import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 
 import numpy as np
 import optuna
@@ -72,6 +73,26 @@ def extrapolation(args: argparse.Namespace) -> None:
                 scores.append([*crps_and_coverage(draws, rest), naive])
         score, coverage, naive = np.mean(scores, 0)
         print_row(metric, f"{score:.4g}", f"{coverage:.1%}", f"{naive:.4g}")
+
+
+def few(args: argparse.Namespace) -> None:
+    """Coverage early in a run, from a handful of complete curves."""
+    shown = 1, 2, 5, 20
+    print_header("Past curves", *(f"Coverage after {n}" for n in shown))
+    epochs = torch.arange(1.0, 51, dtype=torch.float64).unsqueeze(-1)
+    for size in 6, 10, 20:
+        covered = []
+        for metric, seed in product(SIGNS, range(args.seeds or 5)):
+            curves = split(args.data, (metric,), seed)[1]
+            history = [be.ExperimentDataset(epochs, y) for y in curves[:size]]
+            prior, new = be.fit_prior(history, progress=False), curves[-100:]
+            for n in shown:
+                model = prior.condition(epochs[:n], new[:, :n])
+                rest = model.posterior(epochs[n:], observation_noise=True)
+                levels = rest.cdf(new[:, n:])
+                covered.append(((levels - 0.5).abs() < 0.475).double().mean().item())
+        means = np.reshape(covered, (-1, len(shown))).mean(0)
+        print_row(size, *(f"{mean:.1%}" for mean in means))
 
 
 def with_rule(rule: be.StopRule, runs: Tensor) -> Iterator[int]:
@@ -221,7 +242,7 @@ def forecasts(args: argparse.Namespace) -> None:
             report(f"CO2 from {year}", name, *moments, Y[1304:])
 
 
-PARTS = {f.__name__: f for f in (extrapolation, stopping, outputs, forecasts)}
+PARTS = {f.__name__: f for f in (extrapolation, few, stopping, outputs, forecasts)}
 
 
 def main() -> None:

@@ -20,9 +20,8 @@ def as_family(grid: Grid, components: Components, **settings: Tensor) -> CurveFa
     root, noise = signal_and_noise(components.covariance, components.white)
     m, ones = grid.outputs, noise.new_ones
     prior = components.weights[None, :, None].repeat(1, 1, m)
-    blend = Blend(
-        ones(1), ones(1) * m > 1, prior, ones(1, m), 0 * ones(1, m), ones(1, m)
-    )
+    trust, switch, inflation, doubt = (value * ones(1, m) for value in (1, 0, 1, 0))
+    blend = Blend(ones(1), ones(1) * m > 1, prior, trust, switch, inflation, doubt)
     return CurveFamily(grid, components.mean, root, noise, blend._replace(**settings))
 
 

@@ -37,6 +37,8 @@ class Blend(NamedTuple):
         trust: `E x m` powers on the likelihood.
         switch: `E x m` chances that a curve turns rougher than it has been.
         inflation: `E x m` factors on the variance.
+        doubt: `E x m`. After n values, the variance is `1 + doubt / n^2` times larger
+            still. Files from before version 0.4 have none.
     """
 
     share: Tensor
@@ -45,6 +47,7 @@ class Blend(NamedTuple):
     trust: Tensor
     switch: Tensor
     inflation: Tensor
+    doubt: Tensor | None = None
 
     def coupled(self, evidence: Evidence) -> Evidence:
         """As `batch x E x C x m`, and summed over the outputs in joint mixtures."""
@@ -63,5 +66,8 @@ class Blend(NamedTuple):
         # A switch leads only to components that the curve is not too rough for.
         switching = (log_prior - 3 * scale.clamp_min(1).log()).softmax(-2)
         weights = self.share[:, None, None] * staying.lerp(switching, switch)
+        if self.doubt is not None:
+            fading = (evidence.size > 0) / evidence.size.clamp_min(1).square()
+            inflation = inflation * (1 + self.doubt[:, None] * fading)
         parts = weights, inflation * scale, DOF + evidence.size
         return Belief(*(part.flatten(-3, -2) for part in parts))

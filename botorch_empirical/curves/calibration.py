@@ -23,6 +23,7 @@ SWITCHES = (0.0, 0.01, 0.03, 0.1, 0.2, 0.3)
 # None is below 1. Heavy tails cover too much while little is seen, and a factor that
 # made up for it would leave later forecasts covering too little.
 INFLATIONS = (1.0, 1.4, 2.0, 3.0, 5.0, 10.0)
+DOUBTS = (0.0, 1.0, 3.0, 8.0)
 COVERAGE = 0.95
 UNDERCOVERAGE_COST = 15.0  # nats for each value, times the gap in coverage
 OVERCOVERAGE_COST = 3.0
@@ -50,11 +51,14 @@ class Trial(NamedTuple):
         return self.forecasts().log_prob(self.y).clamp_min(WORST_LOG_DENSITY)
 
 
-def hold_out(family: CurveFamily, tasks: Tasks, components: int) -> Trial:
+def hold_out(
+    family: CurveFamily, tasks: Tasks, components: int, early: bool = False
+) -> Trial:
     """Forecast the later steps of tasks that are sorted by step, from several cuts.
 
     The values chosen depend on the most `components` that any family may have,
-    so that families can be compared.
+    so that families can be compared. With `early`, the cuts come after a typical
+    curve's first and second step.
     """
     stride = 1 + int(tasks.sizes.max()) // MAX_STEPS
     X, Y, Yvar = padded(tasks.rows(tasks.position % stride == 0))
@@ -70,10 +74,11 @@ def hold_out(family: CurveFamily, tasks: Tasks, components: int) -> Trial:
     Yvar = None if Yvar is None else Yvar[rows]
 
     steps = X[seen[rows].any(-1)][:, 0].sort().values
-    cuts = steps[[int(cut * len(steps)) for cut in CUTS]]
+    usual = steps[[int(cut * len(steps)) for cut in CUTS]]
+    cuts = X[:, :2, 0].median(0).values if early else usual
     level = cuts[:, None].expand(-1, m)
     groups = [level] if prefixes or len(Y) * len(cuts) <= affordable else level.split(1)
-    if m > 1:  # every other output is shown for longer
+    if m > 1 and not early:  # every other output is shown for longer
         staggered = cuts[[0, 2, 1, 4]].view(2, 2).tile(m)[:, :m]
         groups = [*groups, *staggered.split(1), *staggered.roll(1, -1).split(1)]
     parts = [_forecast(family, X, Y, Yvar, group, steps[-1]) for group in groups]
@@ -143,15 +148,7 @@ def calibrate(trials: list[Trial], cover: bool) -> tuple[float, dict[str, Tensor
             level = inflated.component_cdf(trial.y)
             levels.append(torch.einsum("wpc,ipc->wip", weights, level))
 
-    output, m = torch.cat([trial.output for trial in trials]), like.shape[-1]
-    scores = torch.cat(densities, -1).log().clamp_min(WORST_LOG_DENSITY)
-    scores = group_means(scores, output, m)
-    if cover:
-        inside = (2 * torch.cat(levels, -1) - 1).abs() < COVERAGE
-        excess = group_means(inside.to(like) - COVERAGE, output, m)
-        scores = scores - OVERCOVERAGE_COST * excess.relu()
-        scores = scores - UNDERCOVERAGE_COST * (-excess).relu()
-    scores, inflation = scores.max(1)
+    scores, inflation = _scores(trials, densities, levels).max(1)
     score, pair = scores.mean(-1).max(0)
     trust, switch = pairs[pair]
     return float(score), {
@@ -159,3 +156,32 @@ def calibrate(trials: list[Trial], cover: bool) -> tuple[float, dict[str, Tensor
         "switch": like * switch,
         "inflation": like.new_tensor(INFLATIONS)[inflation[pair]][None],
     }
+
+
+def choose_doubt(trials: list[Trial]) -> Tensor:
+    """The best `1 x m` doubt of `Blend`, from trials that were cut early."""
+    like, densities, levels = trials[0].blend.trust, [], []
+    for trial in trials:
+        forecasts = [trial.forecasts(doubt=torch.full_like(like, d)) for d in DOUBTS]
+        densities.append(torch.stack([f.log_prob(trial.y).exp() for f in forecasts]))
+        levels.append(torch.stack([f.cdf(trial.y) for f in forecasts]))
+    return like.new_tensor(DOUBTS)[_scores(trials, densities, levels).argmax(0)][None]
+
+
+def _scores(
+    trials: list[Trial], densities: list[Tensor], levels: list[Tensor]
+) -> Tensor:
+    """The `... x m` scores of settings, from each trial's `... x P` densities.
+
+    If the values' levels in their forecasts are given too, wrong coverage has a cost.
+    """
+    output = torch.cat([trial.output for trial in trials])
+    m = trials[0].blend.trust.shape[-1]
+    scores = torch.cat(densities, -1).log().clamp_min(WORST_LOG_DENSITY)
+    scores = group_means(scores, output, m)
+    if not levels:
+        return scores
+    inside = (2 * torch.cat(levels, -1) - 1).abs() < COVERAGE
+    excess = group_means(inside.to(scores) - COVERAGE, output, m)
+    scores = scores - OVERCOVERAGE_COST * excess.relu()
+    return scores - UNDERCOVERAGE_COST * (-excess).relu()

@@ -11,6 +11,7 @@ from botorch_empirical.curves import assembly
 from botorch_empirical.curves.calibration import (
     Trial,
     calibrate,
+    choose_doubt,
     group_means,
     hold_out,
 )
@@ -159,9 +160,12 @@ class _Search:
 
         folds, trials = zip(*(self.trial(f, best) for f in range(FOLDS)), strict=True)
         _, settings = calibrate(list(trials), cover=True)
+        tuned = [replace(f, blend=f.blend._replace(**settings)) for f in folds]
+        pairs = zip(tuned, self.held_out, strict=True)
+        early = [hold_out(*pair, self.most, early=True) for pair in pairs]
+        settings["doubt"] = choose_doubt(early)
         wider = (assembly.with_noisier(self.grid, each) for each in self.refitted(best))
         members = [assembly.as_family(self.grid, each, **settings) for each in wider]
-        tuned = [replace(f, blend=f.blend._replace(**settings)) for f in folds]
         return _Fit(assembly.pool(members, [1.0] * FOLDS), tuned)
 
     def is_dense(self) -> bool:

@@ -91,7 +91,7 @@ class CurveGP(PriorGP):
         self.register_buffer("train_Yvar", train_Yvar, persistent=False)
         self.pool = nn.Module()
         for name, value in blend._asdict().items():
-            self.pool.register_buffer(name, value.clone())
+            self.pool.register_buffer(name, None if value is None else value.clone())
 
     @staticmethod
     def _check(X: Tensor, Y: Tensor, Yvar: Tensor | None) -> None:  # type: ignore[override]

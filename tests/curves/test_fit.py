@@ -78,6 +78,24 @@ def test_irregular_curves_get_honest_intervals(seed):
     assert 0.92 < error_and_coverage(prior)[1] < 0.99
 
 
+def test_few_curves_give_honest_intervals_after_the_first_step():
+    X = torch.linspace(0, 1, 40, dtype=torch.float64).unsqueeze(-1)
+
+    def jumping(count, seed):
+        """Some jump far right after a first value that does not show it."""
+        generator = torch.Generator().manual_seed(seed)
+        size = torch.randn(2, count, 1, 1, generator=generator).prod(0).exp()
+        return losses(count, X, seed) + size * (1 - (-40 * X).exp())
+
+    def coverage(seed):
+        prior = fit([ExperimentDataset(X, y) for y in jumping(10, seed)])
+        rest = prior.condition(X[:1], Y[:, :1]).posterior(X[1:], observation_noise=True)
+        return ((rest.cdf(Y[:, 1:]) - 0.5).abs() < 0.475).double().mean()
+
+    Y = jumping(300, 99)
+    assert 0.925 < sum(map(coverage, range(4))) / 4 < 0.98
+
+
 @pytest.mark.parametrize("noise", [0.01, 0.05])
 def test_noise_that_the_history_lacks_is_not_taken_for_signal(noise):
     """The yardstick is a prior whose history had that noise."""

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -28,10 +30,12 @@ def moments(model, X=LATER):
 
 def test_posterior_equals_the_mixture_formula():
     prior, y, shown = family(), losses(1, seed=5)[0, :, 0].numpy(), 6
+    prior = replace(prior, blend=prior.blend._replace(doubt=3 + prior.blend.doubt))
     E, C, _ = prior.blend.prior.shape
-    weights, trust, switch, inflation = (
+    weights, trust, switch, inflation, doubt = (
         part.numpy()[..., 0] for part in prior.blend[2:]
     )
+    inflation = inflation * (1 + doubt / shown**2)
     evidence, scales, finals = np.zeros((E, C)), np.zeros((E, C)), {}
     for i, (mu, root, noise) in enumerate(
         zip(prior.mean, prior.root, prior.noise, strict=True)
