@@ -80,9 +80,9 @@ def few(args: argparse.Namespace) -> None:
     shown = 1, 2, 5, 20
     print_header("Past curves", *(f"Coverage after {n}" for n in shown))
     epochs = torch.arange(1.0, 51, dtype=torch.float64).unsqueeze(-1)
-    for size in 6, 10, 20:
+    for size in 6, 10:
         covered = []
-        for metric, seed in product(SIGNS, range(args.seeds or 5)):
+        for metric, seed in product(SIGNS, range(args.seeds or 20)):
             curves = split(args.data, (metric,), seed)[1]
             history = [be.ExperimentDataset(epochs, y) for y in curves[:size]]
             prior, new = be.fit_prior(history, progress=False), curves[-100:]
